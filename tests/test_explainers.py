@@ -119,7 +119,8 @@ def test_integrated_gradients_is_captums(multiply):
     assert_close(explain("integrated_gradients", **options), expected)
 
 
-def test_shap_gradient_is_shaps_for_the_target_class():
+@pytest.mark.parametrize("rows", [3, 8, 32, None])  # Part of a sample a pass, up to all of them.
+def test_shap_gradient_is_shaps_for_the_target_class(rows):
     background, seeds = zoo.images(4, seed=5), []
     salcheck.explain(
         lambda batch: seeds.extend(batch.seeds) or batch.inputs, zoo.cnn(), zoo.images()
@@ -129,7 +130,8 @@ def test_shap_gradient_is_shaps_for_the_target_class():
         method.shap_values(x[None], 8, rseed=seed)[0, ..., target]
         for x, seed, target in zip(zoo.images(), seeds, TARGETS, strict=True)
     ]
-    found = explain("shap_gradient", samples=8, background=list(background))
+    spec = {"name": "shap_gradient", "samples": 8, "background": list(background)}
+    found = salcheck.explain(spec, zoo.cnn(), zoo.images(), TARGETS, batch_size=rows)
     np.testing.assert_allclose(found, expected, atol=1e-7)
 
 

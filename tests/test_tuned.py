@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import salcheck
 import zoo
@@ -98,18 +99,112 @@ def always_dropping(m, x):
     return m.c(F.dropout(m.b(F.dropout(m.a(x), 0.3)), 0.3))
 
 
+def branching_on_a_weight(m, x):
+    y = m.a(x)
+    return m.c(m.norm(y) if m.b.weight.sum() == m.checksum else y)
+
+
 @pytest.mark.parametrize(
     "forward",
     [long_skip, in_place, relies_on_in_place, branching, branching_on_weights, borrowed_weights,
-     side_channel, looped, always_dropping],
+     side_channel, looped, always_dropping, branching_on_a_weight],
 )  # fmt: skip
 def test_models_that_resist_tracing_keep_their_values(forward):
     model, inputs = zoo.as_if_trained(zoo.seeded(lambda: Tricky(forward))), zoo.images(4)
+    model.checksum = model.b.weight.sum().item()
     inputs[2:] += 0.5  # These take the branch that the probe does not see.
     explainers = [*EXPLAINERS[1:], {"name": "gradcam", "layer": "a"}]
     settings = {"randomizations": ["cascading", "independent"], "batch_size": 2, "repeats": 2}
     path = assert_tuned_is_plain(model, inputs, explainers, 1e-4, **settings)
     assert path.startswith("tuned") or forward is always_dropping
+
+
+def pool(x):
+    return F.max_pool2d(x, 3, 1, 1)
+
+
+class Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+POOLED = {
+    "function": (True, lambda m, x: m.c(pool(m.b(pool(F.relu(m.a(x) - 1))).relu_()))),
+    "module": (True, lambda m, x: m.c(m.b(pool(m.relu(m.norm(m.a(x))))).relu())),
+    "result unused": (True, lambda m, x: m.c(m.b(pool((y := m.a(x), m.relu(y))[0])))),
+    "read twice": (False, lambda m, x: m.c(pool(y := m.relu(m.a(x))) + m.b(y))),
+    "read by a view": (False, lambda m, x: m.c((y := m.a(x))[:, :1] * pool(m.relu(y)))),
+    "another ReLU": (False, lambda m, x: m.c(pool(m.relu(m.b(m.relu(m.a(x))))))),
+    "another pool": (False, lambda m, x: m.c(pool(m.b(pool(m.relu(m.a(x))))))),
+    "own gradient": (False, lambda m, x: m.c(m.b(pool(Surrogate.apply(m.a(x) - 0.3))))),
+    "checkpoint": (
+        False,
+        lambda m, x: m.c(checkpoint(lambda y: pool(m.b(y).relu()), m.a(x), use_reentrant=False)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", POOLED)
+def test_pooling_goes_before_a_relu_only_where_nothing_can_tell(case):
+    moves, forward = POOLED[case]
+    model = zoo.as_if_trained(zoo.seeded(lambda: Tricky(forward)))
+    explainers = [*EXPLAINERS[1:], {"name": "gradcam", "layer": "a"}]
+    if case in ("module", "result unused"):
+        explainers.append({"name": "gradcam", "layer": "relu"})
+    settings = {"randomizations": ["cascading", "independent"], "repeats": 2}
+    path = assert_tuned_is_plain(model, zoo.images(4), explainers, 1e-4, **settings)
+    assert ("pooling before ReLU" in path) == moves
+    assert "plain" not in path
+
+
+def test_a_moved_relu_sees_only_pooled_values():
+    def rectified_sizes(tuned):
+        def watched(batch):
+            with torch.profiler.profile(record_shapes=True) as profile:
+                batch.forward(batch.inputs)
+            names = "aten::relu", "aten::threshold"
+            sizes.extend(e.input_shapes[0][2:] for e in profile.events() if e.name in names)
+            return batch.inputs
+
+        sizes = []
+        layers = nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(50, 2)
+        salcheck.explain(watched, nn.Sequential(*layers), zoo.images(), tuned=tuned)
+        return sizes
+
+    assert (rectified_sizes(False), rectified_sizes(True)) == ([[10, 10]], [[5, 5]])
+
+
+def test_a_backward_hook_on_a_relu_keeps_its_effect():
+    model = zoo.seeded(lambda: Tricky(POOLED["module"][1]))
+    model.relu.inplace = False
+    model.relu.register_full_backward_hook(lambda _, below, above: above)
+    assert_tuned_is_plain(model, zoo.images(4), ["gradient"], 1e-5)
+
+
+def test_a_plugin_may_send_inputs_of_another_size():
+    def enlarged(batch):
+        x = batch.inputs.requires_grad_()
+        logits = batch.forward(F.interpolate(x, scale_factor=2))
+        return torch.autograd.grad(logits[:, 0].sum(), x)[0]
+
+    def forward(m, x):
+        # At twice the size, the second ReLU meets the shape that the first had.
+        y = m.b(F.max_pool2d(m.a(x).relu(), 2)).relu()
+        return F.adaptive_avg_pool2d(m.c(y), 12)
+
+    assert_tuned_is_plain(zoo.seeded(lambda: Tricky(forward)), zoo.images(4), [enlarged], 1e-5)
+
+
+def test_a_norm_that_holds_its_activation_is_folded():
+    model, inputs = zoo.family("timm efficientnet", 2)
+    norms = sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    explainers = [{"name": "gradcam", "layer": "bn1"}, "gradient"]
+    assert f"{norms} norms folded" in assert_tuned_is_plain(model, inputs, explainers)
 
 
 @pytest.mark.parametrize("layer", ["layer2.0.conv1", "layer2.0.bn1", "layer2.0", "conv1", "relu"])

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from salcheck import Batch, NotApplicable, NumberOrArray, explainer
+from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
 
 
@@ -23,12 +24,11 @@ def expected_gradients(
     references = background_for(batch, background)
     total = squares = torch.zeros((), dtype=torch.float64)
     for ends, starts, fractions in _draws(batch, references, samples, local_smoothing):
-        targets = batch.targets.repeat(len(ends) // len(batch))
         if layer is None:
             points = torch.lerp(starts, ends, _column(fractions, ends)).requires_grad_()
-            terms = (ends - starts) * _gradient(batch.forward(points), targets, points)
+            terms = (ends - starts) * target_gradient(batch.forward(points), batch.targets, points)
         else:
-            terms = _at_layer(batch, batch.layer_name(layer), ends, starts, fractions, targets)
+            terms = _at_layer(batch, batch.layer_name(layer), ends, starts, fractions)
         if statistic == "standard_error_of_sum":
             terms = _column(terms.flatten(1).sum(1), terms).expand_as(terms)
         terms = terms.unflatten(0, (-1, len(batch))).double()
@@ -56,9 +56,7 @@ def _draws(
         yield torch.cat(ends), references[picks[draws].flatten()], fractions[draws].flatten()
 
 
-def _at_layer(
-    batch: Batch, layer: str, ends: Tensor, starts: Tensor, fractions: Tensor, targets: Tensor
-) -> Tensor:
+def _at_layer(batch: Batch, layer: str, ends: Tensor, starts: Tensor, fractions: Tensor) -> Tensor:
     """The path runs between the two inputs of the layer. Its terms are laid over the input."""
     seen: list[Tensor] = []
 
@@ -77,14 +75,10 @@ def _at_layer(
             batch.model(ends.clone())
         logits = batch.model(ends.clone())
     start, end, points = seen
-    terms = (end - start) * _gradient(logits, targets, points)
+    terms = (end - start) * target_gradient(logits, batch.targets, points)
     coarse = batch.arrange(terms, layer, "input").sum(1, keepdim=True)
     fine = batch.resize(coarse)
     return fine * (coarse[0].numel() / fine[0].numel())
-
-
-def _gradient(logits: Tensor, targets: Tensor, points: Tensor) -> Tensor:
-    return torch.autograd.grad(logits.gather(1, targets[:, None]).sum(), points)[0]
 
 
 def _column(values: Tensor, like: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 from typing import Any
 
-import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
 from salcheck import Batch, NumberOrArray, explainer
+from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import baseline_for
 
 
@@ -36,6 +36,4 @@ def _gradients(
     forward_fn: Any, inputs: tuple[Tensor], target_ind: Tensor, additional_forward_args: None
 ) -> tuple[Tensor, ...]:
     """Captum's own makes a root of each row's logit, which takes longer than a small model."""
-    logits = forward_fn(*inputs)
-    chosen = logits.gather(1, target_ind.expand(len(logits))[:, None])
-    return torch.autograd.grad(chosen.sum(), inputs)
+    return (target_gradient(forward_fn(*inputs), target_ind, inputs[0]),)

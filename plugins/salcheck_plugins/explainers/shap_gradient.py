@@ -1,22 +1,14 @@
-import numpy as np
+from collections.abc import Callable
+
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from salcheck import Batch, NumberOrArray, explainer
+from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
 
-
-class _TargetLogit(nn.Module):
-    """One sample's target as the only output, so that SHAP explains that class and no other."""
-
-    sample: Batch | None = None
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self.sample is None:  # SHAP's constructor asks only to count the outputs.
-            return inputs.new_zeros(len(inputs), 1)
-        logits: Tensor = self.sample.forward(inputs)
-        return logits.narrow(1, int(self.sample.targets), 1)
+MOST_NESTED_CALLS = 16
 
 
 @explainer(rows_cycle=True)
@@ -30,15 +22,58 @@ def shap_gradient(
     """SHAP's GradientExplainer: expected gradients over a background set."""
     from shap import GradientExplainer
 
-    logit = _TargetLogit()
-    references = background_for(batch, background).float()
+    model = _SharedPass()
     method = GradientExplainer(
-        logit, references, batch_size=batch.max_rows, local_smoothing=local_smoothing
-    )
-    values = []
-    # One sample a call, since SHAP's draws depend on a sample's place in the batch.
-    for logit.sample, seed in zip(batch.split(1), batch.seeds, strict=True):
+        model, background_for(batch, background).float(), batch_size=samples,
+        local_smoothing=local_smoothing,
+    )  # fmt: skip
+
+    def explain(sample: Tensor, seed: int) -> Tensor:
         if local_smoothing:
             torch.manual_seed(seed)
-        values.append(method.shap_values(logit.sample.inputs.float(), samples, rseed=seed)[..., 0])
-    return torch.from_numpy(np.concatenate(values)).to(batch.inputs)
+        return torch.from_numpy(method.shap_values(sample[None].float(), samples, rseed=seed))
+
+    groups = batch.split(min(MOST_NESTED_CALLS, batch.max_rows // samples))
+    values = [value for group in groups for value in model.serve(group, explain)]
+    return torch.cat(values)[..., 0].to(batch.inputs)
+
+
+class _SharedPass(nn.Module):
+    """The model that SHAP is handed: one output, with the gradient of the target's logit.
+
+    SHAP gets one sample a call, since its draws depend on a sample's place in the batch. So that
+    several calls share a pass, each starts the next one before it is answered.
+    """
+
+    _gradient_at: Callable[[Tensor], Tensor] = torch.zeros_like  # For SHAP's constructor.
+
+    def forward(self, points: Tensor) -> Tensor:
+        return (points * self._gradient_at(points.detach())).sum().view(1, 1)
+
+    def serve(self, group: Batch, explain: Callable[[Tensor, int], Tensor]) -> list[Tensor]:
+        calls = zip(group.inputs, group.seeds, strict=True)
+        asked: list[Tensor] = []
+        answers: list[Tensor] = []
+        values: list[Tensor] = []
+
+        def gradient_at(points: Tensor) -> Tensor:
+            asked.append(points)
+            if call := next(calls, None):
+                values.insert(0, explain(*call))
+            else:
+                answers.extend(_gradients(group, torch.stack(asked, 1)).unbind(1))
+            return answers.pop()
+
+        self._gradient_at = gradient_at
+        try:
+            first = explain(*next(calls))
+        finally:
+            del self._gradient_at  # A cycle, which would keep the variant's weights alive.
+        return [first, *values]
+
+
+def _gradients(batch: Batch, points: Tensor) -> Tensor:
+    """At points `[draws, N, ...]`."""
+    parts = [part.requires_grad_() for part in points.flatten(0, 1).split(batch.max_rows)]
+    found = [target_gradient(batch.forward(part), batch.targets, part) for part in parts]
+    return torch.cat(found).view_as(points)

@@ -114,7 +114,7 @@ class Network:
                 # A copy, since models may edit their input in place.
                 return self.head(classifier.model, inputs.to(self.dtype, copy=True), extras)
 
-        return self._fastest(forward)
+        return self._fastest(forward, inputs)
 
     def predict(
         self, weights: Weights, inputs: Tensor, extras: Extras, tape: Tape | None = None
@@ -162,7 +162,7 @@ class Network:
             return Pass(logits.detach(), found[-1] if to_input else None, at_layers)
 
         with torch.enable_grad(), self._seeded_pass():
-            return self._fastest(run, layers)
+            return self._fastest(run, inputs, layers)
 
     def shares_a_pass(self, layer: str) -> bool:
         """Whether the fast copy still has this layer's values."""
@@ -214,8 +214,12 @@ class Network:
                 return name
         return names[-1]
 
-    def _fastest(self, run: Callable[[Classifier], T], layers: Collection[str] = ()) -> T:
-        if self.tuned is None or not all(map(self.shares_a_pass, layers)):
+    def _fastest(
+        self, run: Callable[[Classifier], T], inputs: Tensor, layers: Collection[str] = ()
+    ) -> T:
+        # The tuned copy was made for what the model does at the probe's shape.
+        as_probed = inputs.shape[1:] == self._probe[0].shape[1:]
+        if self.tuned is None or not as_probed or not all(map(self.shares_a_pass, layers)):
             return run(self.plain)
         try:
             return run(self.tuned)

@@ -4,7 +4,7 @@ This needs no symbolic tracing, so it works on any model, and it sees tensors th
 without their module being called.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -29,12 +29,28 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def memory_of(tensor: Tensor) -> int:
+    """The same for all views of a tensor."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _autograd_is_ordinary() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # Raises in a checkpoint.
+            return torch.is_grad_enabled()
+    except RuntimeError:
+        return False
+
+
 @dataclass
 class Op:
+    """One that is not ordinary has its gradient cut off, written by hand, or recomputed."""
+
     name: str
     inputs: list[Tensor]
     outputs: list[Tensor]
     caller: str
+    is_ordinary: bool
 
 
 @dataclass
@@ -73,8 +89,9 @@ class Trace(LastSquash):
         ]
         self._held = [*attributes, *extras.values()]
         self._fixed = {*self.names, *map(id, self._held)}
+        self._from_weights = set(self.names)
         before = generator_states()
-        with ExitStack() as hooks, torch.no_grad():
+        with ExitStack() as hooks, torch.enable_grad():
             for name, module in self.modules.items():
                 enter, leave = partial(self._enter, name), partial(self._leave, name)
                 hooks.enter_context(
@@ -98,6 +115,30 @@ class Trace(LastSquash):
                 found.setdefault(id(tensor), []).append(index)
         return found
 
+    def touching(self, tensors: Iterable[Tensor]) -> set[int]:
+        """The operations that read the memory of these tensors, through whichever view."""
+        return {index for t in tensors for index in self._readers.get(memory_of(t), ())}
+
+    def ops_of(self, module: str) -> set[int]:
+        """The operations that ran during the module's calls."""
+        return {op for call in self.calls[module] for op in range(call.start, call.stop)}
+
+    def returning(self, tensor: Tensor, made_at: int = -1) -> list[str]:
+        """The modules that returned a tensor, once the operation `made_at` had run."""
+        return [
+            name
+            for name, calls in self.calls.items()
+            if any(c.stop > made_at and any(t is tensor for t in c.outputs) for c in calls)
+        ]
+
+    @cached_property
+    def _readers(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for index, op in enumerate(self.ops):
+            for tensor in op.inputs:
+                found.setdefault(memory_of(tensor), []).append(index)
+        return found
+
     @cached_property
     def first_use(self) -> dict[str, int]:
         return {name: self.uses[key][0] for key, name in self.names.items() if key in self.uses}
@@ -110,7 +151,11 @@ class Trace(LastSquash):
         outputs = list(tensors_in(args[0] if name == "__setitem__" else result))
         if outputs or name in _READS:
             inputs = list(tensors_in((args, kwargs)))
-            self.ops.append(Op(name, inputs, outputs, self._open[-1][0] if self._open else ""))
+            caller = self._open[-1][0] if self._open else ""
+            self.ops.append(Op(name, inputs, outputs, caller, _autograd_is_ordinary()))
+            if not self._from_weights.isdisjoint(map(id, inputs)):
+                self.branches_on_data |= name in _READS  # Another variant may take another way.
+                self._from_weights.update(map(id, outputs))
             if any(map(self.varies, inputs)):
                 self.branches_on_data |= name in _READS
                 self._fixed -= {id(t) for t in outputs if id(t) not in self.names}

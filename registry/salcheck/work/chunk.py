@@ -58,6 +58,8 @@ class Chunk:
         self._record = Record(rows.start)
         self._references: dict[tuple[str, str], dict[str, Maps]] = {}
         self._reference_turns: dict[str, Turn] = {}
+        # Maps that came again under another seed need not be rerun under their own.
+        self._steady: set[tuple[str, str]] = set()
         weights = sum(tensor.numel() for tensor in self._network.trained.values())
         self._stack = max(
             1, min(16, STACKED_VALUES // rows.inputs.numel(), STACKED_WEIGHTS // weights)
@@ -141,8 +143,13 @@ class Chunk:
         for task in tasks:
             with suppress(_Dropped):
                 own = self._reference(task.subject, reference)
-                if against in (RERUN, RESAMPLED):
-                    self._compare({task: self._explain(task.subject, turn, self.rows)})
+                if against == RERUN and task[:2] in self._steady:
+                    self._fill([task], own, own)
+                elif against in (RERUN, RESAMPLED):
+                    views = self._explain(task.subject, turn, self.rows)
+                    if all(maps.equal(own[view].values) for view, maps in views.items()):
+                        self._steady.add(task[:2])
+                    self._compare({task: views})
                 elif against == CHANCE:
                     self._chance(task, own)
                 else:

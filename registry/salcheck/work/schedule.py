@@ -20,7 +20,7 @@ def all_tasks(job: Job, trials: list[Trial]) -> list[Task]:
     references = dict.fromkeys(["trained", *(variant.reference for variant in variants)])
     tasks = [Task(control, "trained", ITSELF) for control in job.controls]
     for reference in references:
-        for against in (ITSELF, RERUN, RESAMPLED, CHANCE, *job.controls):
+        for against in (ITSELF, RESAMPLED, RERUN, CHANCE, *job.controls):
             tasks += [Task(subject, reference, against) for subject in job.explainers]
     tasks += [Task(a, "trained", b) for a, b in combinations(sorted(job.explainers), 2)]
     for variant in sorted(variants, key=lambda variant: variant.repeat):

@@ -1,7 +1,7 @@
-"""The tuned copy of a model, and the probe that it must pass before it is used."""
+"""The tuned copy of a model: rewritten for cheaper passes, and replaying its unchanged blocks."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -9,20 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
-from salcheck.errors import describe
 from salcheck.network.classifier import TRAINED, Classifier, Weights
 from salcheck.network.layers import Blocks, is_within
-from salcheck.network.logits import Head
 from salcheck.network.trace import Trace
-from salcheck.network.tuned.folding import find_folds
-from salcheck.network.tuned.replay import Recorded, Tape, tensors_read
+from salcheck.network.tuned.folding import find_folds, skip_norm
+from salcheck.network.tuned.intercept import Intercept
+from salcheck.network.tuned.pooling import LateRelus
+from salcheck.network.tuned.replay import Recorded, Tape
+from salcheck.network.tuned.sharing import shareable
 from salcheck.network.tuned.stem import Stem, is_stem
-from salcheck.seeding import seeded
-
-TOLERANCE = 1e-4
 
 
 @dataclass
@@ -40,15 +37,11 @@ class _Derived:
         return dict(zip(self.targets, self.last[1], strict=True))
 
 
-class _ViewAsReshape(TorchFunctionMode):
+def _view_as_reshape(view: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`view` refuses channels-last tensors that `reshape` accepts."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
-            func = Tensor.reshape
-        return func(*args, **(kwargs or {}))
+    if kwargs or isinstance(args[0], torch.dtype):
+        return view(tensor, *args, **kwargs)
+    return tensor.reshape(*args)
 
 
 class TunedClassifier(Classifier):
@@ -64,25 +57,42 @@ class TunedClassifier(Classifier):
         self.hidden: set[str] = set()
         self.lenient = False
         self.gains = ["frozen weights"]
+        self._relus = LateRelus()
+        self._omitted: set[int] = set()
+        harmless: set[int] = set()
+        # A branch that the probe did not take might need what is left out, and so might a hook.
+        hooked = any(m._backward_hooks or m._backward_pre_hooks for m in self.modules.values())
+        if rewrite and not trace.branches_on_data and not hooked:
+            inside_norms = self._omit(trace)
+            harmless = self._stop_editing(trace, [*blocks.names, *inside_norms])
         if rewrite:
-            self._rewrite(trace)
+            self._rearrange(trace)
         if not trace.is_random:
-            self._replay_blocks(trace, blocks, rewrite and not trace.branches_on_data)
+            self._replay_blocks(trace, blocks, harmless)
 
     def release(self) -> None:
         """Break the cycles that would keep the weights alive until a full collection."""
         for module in self.modules.values():
             vars(module).pop("forward", None)
 
-    def _rewrite(self, trace: Trace) -> None:
-        # A branch that the probe did not take might use a convolution without its norm.
-        folds = [] if trace.branches_on_data else list(find_folds(trace))
+    def _omit(self, trace: Trace) -> list[str]:
+        """Fold norms and move ReLUs. Gives the modules inside the folded norms."""
+        folds = list(find_folds(trace))
         for fold in folds:
             weight, bias = fold.sources[:2]
             self._slots.setdefault(bias, [(self.modules[fold.convolution]._parameters, "bias")])
             self._derived.append(_Derived(fold.sources, [weight, bias], partial(_arranged, fold)))
-            self.modules[fold.norm].forward = lambda x: x
+            skip_norm(self.modules[fold.norm])
             self.hidden.update(fold.hides)
+        moved = self._relus.move(trace, self.modules)
+        self._omitted = {fold.op for fold in folds} | moved
+        self.gains += [f"{len(folds)} norms folded"] * bool(folds)
+        self.gains += ["pooling before ReLU"] * bool(moved)
+        return [
+            f"{fold.norm}.{child}" for fold in folds for child in self.modules[fold.norm]._modules
+        ]
+
+    def _rearrange(self, trace: Trace) -> None:
         folded = {derived.targets[0] for derived in self._derived}
         kernels = [
             f"{name}.weight"
@@ -91,9 +101,7 @@ class TunedClassifier(Classifier):
         ]
         for name in set(kernels) - folded:
             self._derived.append(_Derived([name], [name], partial(_arranged, lambda w: (w,))))
-        self.gains += ["channels-last"] * bool(kernels) + [f"{len(folds)} norms folded"] * bool(
-            folds
-        )
+        self.gains += ["channels-last"] * bool(kernels)
         for module in filter(is_stem, self.modules.values()) if trace.inputs.is_cpu else ():
             module._conv_forward = Stem(module)
         for derived in self._derived:
@@ -101,24 +109,22 @@ class TunedClassifier(Classifier):
         self.install(self.trained)
         self.install(TRAINED)
 
-    def _replay_blocks(self, trace: Trace, blocks: Blocks, may_copy: bool) -> None:
-        ran = [name for name in blocks.names if name in trace.calls]
-        # The last block always runs: the logits may have to be caught inside it.
-        last = max(ran, key=lambda name: trace.calls[name][-1].stop, default=None)
-        for name in ran:
-            module, calls = self.modules[name], trace.calls[name]
-            if may_copy and getattr(module, "inplace", False) and not module._modules:
-                module.inplace, reads = False, [set[str]()]
-                edited = False
-            elif any(call.edits_input for call in calls) or _keeps_activations(trace, name):
-                continue
-            else:
-                reads = [tensors_read(trace, call) for call in calls]  # type: ignore[misc]
-                edited = any(call.output_is_edited for call in calls)
-            if name != last and None not in reads:
-                own = {tensor for tensor in self._slots if is_within(tensor, name)}
-                self._replayable[name] = own.union(*reads)
-                module.forward = partial(self._call, name, module.forward, edited)
+    def _stop_editing(self, trace: Trace, names: Iterable[str]) -> set[int]:
+        """Make in-place activations return a copy. Gives the operations that no longer edit."""
+        harmless = set(self._omitted)
+        for name in filter(trace.calls.__contains__, names):
+            module, own = self.modules[name], trace.ops_of(name)
+            is_activation = getattr(module, "inplace", False) and not module._modules
+            if is_activation and own.isdisjoint(self._omitted):
+                module.inplace = False
+                harmless |= own
+        return harmless
+
+    def _replay_blocks(self, trace: Trace, blocks: Blocks, harmless: set[int]) -> None:
+        for name, reads, edited in shareable(trace, blocks, self._omitted, harmless):
+            self._replayable[name] = reads | {t for t in self._slots if is_within(t, name)}
+            module = self.modules[name]
+            module.forward = partial(self._call, name, module.forward, edited)
         self.gains += [f"{len(self._replayable)} blocks shared"] * bool(self._replayable)
 
     def _call(self, name: str, forward: Any, edited: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,12 +132,14 @@ class TunedClassifier(Classifier):
             return forward(*args, **kwargs)
         tape, _, counts = self._session
         counts[name] += 1
+        # A ReLU that is back in its place changes what blocks return, and may edit it.
+        suspended = self._relus.suspended
+        key, edited = (name, counts[name], suspended), edited or bool(suspended)
         leaves, structure = tree_flatten((args, kwargs))
         if tape.recording:
-            recorded = Recorded(forward, leaves, structure, tape.memory)
-            tape.calls[name, counts[name]] = recorded
-            return recorded.replay(leaves, edited)
-        found = tape.calls.get((name, counts[name]))
+            tape.calls[key] = Recorded(forward, leaves, structure, tape.memory)
+            return tape.calls[key].replay(leaves, edited)
+        found = tape.calls.get(key)
         if found is not None and found.matches(leaves, structure):
             return found.replay(leaves, edited)
         return forward(*args, **kwargs)
@@ -156,10 +164,12 @@ class TunedClassifier(Classifier):
                 if tensors.isdisjoint(changed) and not any(t.startswith(name + ".") for t in tapped)
             }
             self._session = tape, unchanged, Counter()
+        self._relus.suspend_for(tapped)
         try:
-            with _ViewAsReshape() if self.lenient else nullcontext():
+            with Intercept({"view": _view_as_reshape}) if self.lenient else nullcontext():
                 yield
         finally:
+            self._relus.suspend_for(())
             self._session = None
             if tape is not None:
                 tape.recording = False
@@ -169,42 +179,3 @@ def _arranged(compute: Callable[..., tuple[Tensor, ...]], *sources: Any) -> tupl
     weight, *rest = compute(*sources)
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim)
     return weight.to(memory_format=layout or torch.preserve_format), *rest
-
-
-def _keeps_activations(trace: Trace, block: str) -> bool:
-    """A branch that the probe did not take might read what a block stored on itself."""
-    return any(
-        isinstance(value, Tensor) and trace.varies(value)
-        for module in trace.modules[block].modules()
-        for value in vars(module).values()
-    )
-
-
-def tune(
-    template: nn.Module,
-    trained: Weights,
-    trace: Trace,
-    blocks: Blocks,
-    head: Head,
-    probe: tuple[Tensor, Mapping[str, Tensor]],
-) -> tuple[TunedClassifier | None, str]:
-    """The fastest copy whose logits match the traced ones, and a line that says which it is."""
-    expected = head.read(trace.output, trace.logits)
-    cause = ""
-    for rewrite, lenient in ((True, False), (True, True), (False, False)):
-        if not lenient:
-            tuned = TunedClassifier(template, trained, trace, blocks, rewrite)
-        tuned.lenient = lenient
-        tape = Tape()
-        try:
-            for _ in ("record", "replay"):
-                with torch.no_grad(), seeded("probe"), tuned.using(TRAINED, tape):
-                    logits = head(tuned.model, probe[0].clone(), probe[1])
-                gap = float((logits - expected).abs().max())
-                if not gap <= TOLERANCE * float(expected.abs().max()):
-                    raise ValueError(f"its logits were off by {gap:.2g}")
-        except Exception as error:
-            cause = describe(error)
-        else:
-            return tuned, f"tuned: {', '.join(tuned.gains)}"
-    return None, f"plain: the tuned copy failed its probe ({cause})"

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.network.trace import Trace
+from salcheck.network.tuned.intercept import intercept
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)
 class Fold:
     convolution: str
     norm: str
+    op: int
     eps: float
     hides: tuple[str, ...]
 
@@ -37,30 +39,43 @@ class Fold:
 def find_folds(trace: Trace) -> Iterator[Fold]:
     """Pairs in which nothing but the norm sees the convolution's output or either's tensors."""
     for name, calls in trace.calls.items():
-        if not _is_bare(trace, name, _CONVOLUTIONS):
+        if type(trace.modules[name]) not in _CONVOLUTIONS or not _is_bare(trace, name):
             continue
         output = calls[0].outputs[0]
-        readers = [trace.ops[index] for index in trace.uses.get(id(output), [])]
-        if len(readers) != 1 or readers[0].name != "batch_norm":
-            continue
-        norm = readers[0].caller
-        module = trace.modules[norm]
-        if _is_bare(trace, norm, _NORMS) and module.running_var is not None and not module.training:
-            hides = [
-                other
-                for other, its_calls in trace.calls.items()
-                if any(tensor is output for tensor in its_calls[0].outputs)
-            ]
-            yield Fold(name, norm, float(module.eps), tuple(hides))
+        readers = trace.uses.get(id(output), [])
+        if len(readers) == 1 and _only_normalizes(trace, readers[0]):
+            norm = trace.ops[readers[0]].caller
+            eps = float(trace.modules[norm].eps)
+            yield Fold(name, norm, readers[0], eps, tuple(trace.returning(output)))
 
 
-def _is_bare(trace: Trace, name: str, kinds: tuple[type[nn.Module], ...]) -> bool:
-    """Whether a module is torch's own, unhooked, run once, and alone in using its tensors."""
+def skip_norm(norm: nn.Module) -> None:
+    """Whatever else the module does, such as timm's activation, it still does."""
+    intercept(norm, {"batch_norm": lambda _, input, *args, **kwargs: input})
+
+
+def _only_normalizes(trace: Trace, index: int) -> bool:
+    """Whether an operation is a module's one batch norm, by that module's own statistics."""
+    op = trace.ops[index]
+    module = trace.modules[op.caller]
+    if op.name != "batch_norm" or not op.is_ordinary or not isinstance(module, _NORMS):
+        return False
+    own = module.running_mean, module.running_var, module.weight, module.bias
+    return (
+        _is_bare(trace, op.caller)
+        and module.running_var is not None
+        and not module.training
+        and list(map(id, op.inputs[1:])) == [id(tensor) for tensor in own if tensor is not None]
+        and sum(trace.ops[i].name == "batch_norm" for i in trace.ops_of(op.caller)) == 1
+    )
+
+
+def _is_bare(trace: Trace, name: str) -> bool:
+    """Whether a module is unhooked, run once, and alone in using its tensors."""
     module = trace.modules[name]
     own = {**module._parameters, **module._buffers}
     return (
-        type(module) in kinds
-        and len(trace.calls.get(name, ())) == 1
+        len(trace.calls.get(name, ())) == 1
         and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         and all(
             trace.names[id(tensor)] == f"{name}.{key}" and len(trace.uses.get(id(tensor), ())) <= 1

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from salcheck.network.trace import Call, Trace
-
 _PLAIN = (Tensor, int, float, str, type(None))
 
 
@@ -42,7 +40,7 @@ class Tape:
 
     memory: Memory = field(default_factory=Memory)
     recording: bool = True
-    calls: dict[tuple[str, int], "Recorded"] = field(default_factory=dict)
+    calls: dict[Hashable, "Recorded"] = field(default_factory=dict)
 
 
 class Tapes:
@@ -150,22 +148,3 @@ def _same(new: Any, old: Any) -> bool:
     if _needs_grad(new) != old.requires_grad:
         return False
     return (new.data_ptr(), new.stride()) == (old.data_ptr(), old.stride()) or torch.equal(new, old)
-
-
-def tensors_read(trace: Trace, call: Call) -> set[str] | None:
-    """The model's tensors that a call reads. None if it is not a function of its arguments."""
-    ops = trace.ops[call.start : call.stop]
-    arguments, results = set(map(id, call.inputs)), set(map(id, call.outputs))
-    made = {id(tensor) for op in ops for tensor in op.outputs} - arguments - trace.names.keys()
-    earlier = {id(tensor) for op in trace.ops[: call.start] for tensor in op.outputs}
-    read = {id(tensor): tensor for op in ops for tensor in op.inputs}
-    takes_aside = any(
-        key in earlier or trace.varies(read[key])
-        for key in read.keys() - arguments - made - trace.names.keys()
-    )
-    leaves_aside = any(trace.uses.get(key, [-1])[-1] >= call.stop for key in made - results)
-    storages = {tensor.untyped_storage().data_ptr() for tensor in call.inputs}
-    aliases = any(tensor.untyped_storage().data_ptr() in storages for tensor in call.outputs)
-    if takes_aside or leaves_aside or aliases or not call.outputs:
-        return None
-    return {trace.names[key] for key in read if key in trace.names}

@@ -1,0 +1,85 @@
+"""Moves a ReLU behind the max pooling that follows it, where it has far fewer values to touch.
+
+Values and gradients stay exactly the same. Operations are told apart by the module that calls them
+and by the shape of a sample in their input.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from salcheck.network.trace import Op, Trace
+from salcheck.network.tuned.intercept import intercept
+
+RELUS = ("relu", "relu_")
+POOLS = tuple(f"{kind}max_pool{dims}d" for kind in ("", "adaptive_") for dims in (1, 2, 3))
+
+Shape = tuple[int, ...]
+
+
+class LateRelus:
+    def __init__(self) -> None:
+        self.suspended: frozenset[Shape] = frozenset()
+        self._hides: dict[str, set[Shape]] = {}
+
+    def move(self, trace: Trace, modules: Mapping[str, nn.Module]) -> set[int]:
+        """Rewrite a copy of the traced modules. Gives the operations that no longer run."""
+        pool_of, moved = dict(_pairs(trace)), set()
+        for shape in {_shape(trace.ops[relu]) for relu in pool_of}:
+            pools, relus = (_find(trace, names, shape) for names in (POOLS, RELUS))
+            if not pools <= set(pool_of.values()):
+                continue
+            callers = {
+                caller
+                for caller in {trace.ops[relu].caller for relu in relus}
+                if trace.ops_of(caller) & relus <= pool_of.keys()
+            }
+            for caller in callers:
+                intercept(modules[caller], dict.fromkeys(RELUS, partial(self._relu, shape)))
+                moved |= trace.ops_of(caller) & relus
+            for caller in {trace.ops[pool].caller for pool in pools} if callers else ():
+                intercept(modules[caller], dict.fromkeys(POOLS, partial(self._pool, shape)))
+        for relu in moved:
+            for name in trace.returning(trace.ops[relu].outputs[0], made_at=relu):
+                self._hides.setdefault(name, set()).add(_shape(trace.ops[relu]))
+        return moved
+
+    def suspend_for(self, tapped: Collection[str]) -> None:
+        """Leave in place the ReLUs whose output is to be read."""
+        self.suspended = frozenset(shape for name in tapped for shape in self._hides.get(name, ()))
+
+    def _relu(
+        self, shape: Shape, relu: Callable[..., Tensor], input: Tensor, **options: Any
+    ) -> Tensor:
+        return input if self._applies(shape, input) else relu(input, **options)
+
+    def _pool(
+        self, shape: Shape, pool: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any
+    ) -> Tensor:
+        pooled = pool(input, *args, **options)
+        # A ReLU by another name, which an enclosing module's rules cannot mistake for their own.
+        return torch.threshold(pooled, 0, 0) if self._applies(shape, input) else pooled
+
+    def _applies(self, shape: Shape, values: Tensor) -> bool:
+        return values.shape[1:] == shape and shape not in self.suspended
+
+
+def _pairs(trace: Trace) -> Iterator[tuple[int, int]]:
+    """Each ReLU whose input and output are from then on read by one max pooling alone."""
+    for index, op in enumerate(trace.ops):
+        if op.name in RELUS and op.is_ordinary and trace.varies(op.inputs[0]):
+            later = [other for other in trace.touching(op.inputs + op.outputs) if other > index]
+            pool = trace.ops[later[0]] if len(later) == 1 else op
+            if pool.name in POOLS and pool.is_ordinary and pool.inputs[0] is op.outputs[0]:
+                yield index, later[0]
+
+
+def _find(trace: Trace, names: tuple[str, ...], shape: Shape) -> set[int]:
+    return {index for index, op in enumerate(trace.ops) if op.name in names and _shape(op) == shape}
+
+
+def _shape(op: Op) -> Shape:
+    return op.inputs[0].shape[1:]
