@@ -101,7 +101,7 @@ def always_dropping(m, x):
 
 def branching_on_a_weight(m, x):
     y = m.a(x)
-    return m.c(m.norm(y) if m.b.weight.sum() == m.checksum else y)
+    return m.c((m.norm(y) if m.fc.weight.max() == m.peak else y).tanh())
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def branching_on_a_weight(m, x):
 )  # fmt: skip
 def test_models_that_resist_tracing_keep_their_values(forward):
     model, inputs = zoo.as_if_trained(zoo.seeded(lambda: Tricky(forward))), zoo.images(4)
-    model.checksum = model.b.weight.sum().item()
+    model.peak = model.fc.weight.max().item()
     inputs[2:] += 0.5  # These take the branch that the probe does not see.
     explainers = [*EXPLAINERS[1:], {"name": "gradcam", "layer": "a"}]
     settings = {"randomizations": ["cascading", "independent"], "batch_size": 2, "repeats": 2}
