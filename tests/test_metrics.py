@@ -9,6 +9,7 @@ from skimage.feature import hog
 from skimage.metrics import structural_similarity
 
 import salcheck
+from salcheck_plugins.metrics.ordering import _centred_ranks
 
 METRICS = ["spearman", "ssim", "topk", "pearson", "hog", "cosine", "sign_agreement"]
 
@@ -76,6 +77,27 @@ def test_spearman_ties_negative_zero_with_zero():
     a, b = torch.tensor([[-0.0, 0.0, -0.0, 1, -1]]), torch.tensor([[1.0, 2, 3, 4, 0]])
     expected = stats.spearmanr(a[0], b[0]).statistic
     assert salcheck.compare("spearman", a, b).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_spearman_orders_the_extremes_of_single_precision(flushing):
+    info = torch.finfo(torch.float32)
+    close = torch.nextafter(torch.tensor(-1.0), torch.tensor(0.0))
+    a = torch.tensor([[info.max, 0, close, -1, info.tiny, 0, -info.tiny, info.min, -1, 0]])
+    b = torch.arange(10.0)[None]
+    torch.set_flush_denormal(flushing)
+    try:
+        found = salcheck.compare("spearman", a, b).item()
+    finally:
+        torch.set_flush_denormal(False)
+    assert found == pytest.approx(stats.spearmanr(a[0], b[0]).statistic, abs=1e-6)
+
+
+@given(map_pairs())
+def test_the_ranks_that_a_gpu_would_compute_are_scipys(maps):
+    values = np.sort(maps[0].reshape(3, -1))
+    expected = 2 * stats.rankdata(values, axis=1) - values.shape[1] - 1
+    np.testing.assert_array_equal(_centred_ranks(torch.from_numpy(values)), expected)
 
 
 def test_hog_is_the_correlation_of_scikit_images_features():

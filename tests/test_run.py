@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -75,6 +76,22 @@ def test_a_map_is_computed_and_prepared_once_however_many_metrics_there_are():
 
     assert counts([Counting], 2) == counts([Counting, "ssim", "topk"], 2)
     assert np.subtract(counts([Counting], 3), counts([Counting], 2)).tolist() == [3 * 6, 3 * 6]
+
+
+def test_only_an_explainer_that_heeds_its_seed_is_rerun_under_the_same_one():
+    calls = Counter()
+
+    def steady(batch):
+        calls["steady"] += 1
+        return batch.gradient()
+
+    def noisy(batch):
+        calls["noisy"] += 1
+        return batch.gradient() + batch.noise()
+
+    summary = zoo.run(explainers=[steady, noisy]).summary
+    assert calls["noisy"] == calls["steady"] + 1
+    np.testing.assert_allclose(summary["rerun"], 1, atol=1e-6)
 
 
 def test_one_pass_serves_all_explainers_that_need_the_gradient():

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+SPARE = 1 << 28
+
 _latest = threading.local()
 
 
@@ -28,16 +30,23 @@ class Ordering:
     def centred_ranks(self) -> Tensor:
         """Twice the average rank of each sorted value, less the mean of those."""
         # On the CPU, NumPy's versions of these steps take less than half the time of torch's.
-        on_cpu, (count, size) = self.values.is_cpu, self.values.shape
-        xp: Any = np if on_cpu else torch
-        values = self.values.numpy() if on_cpu else self.values
-        opens_run = xp.ones(count * size + 1, dtype=bool, device=values.device)
-        opens_run[:-1].reshape(count, size)[:, 1:] = values[:, 1:] != values[:, :-1]
-        (edges,) = xp.where(opens_run)
-        repeat = xp.repeat if on_cpu else xp.repeat_interleave
-        ranks = repeat(edges[:-1] + edges[1:], xp.diff(edges)).reshape(count, size)
-        ranks -= xp.arange(size, 2 * count * size, 2 * size, device=values.device)[:, None]
-        return torch.as_tensor(ranks).to(self.values.dtype)
+        return torch.as_tensor(
+            _centred_ranks(self.values.numpy() if self.values.is_cpu else self.values)
+        )
+
+
+def _centred_ranks(values: Any) -> Any:
+    xp: Any = torch if isinstance(values, Tensor) else np
+    (count, size), device = values.shape, values.device
+    untied = xp.asarray(xp.arange(1 - size, size, 2, device=device), dtype=values.dtype)
+    ranks = xp.tile(untied, (count,))
+    as_before = xp.zeros(count * size + 1, dtype=bool, device=device)
+    as_before[:-1].reshape(count, size)[:, 1:] = values[:, 1:] == values[:, :-1]
+    first, last = xp.where(as_before[1:] != as_before[:-1])[0].reshape(-1, 2).T
+    repeat = np.repeat if xp is np else torch.repeat_interleave
+    tied = as_before[1:] | as_before[:-1]
+    ranks[tied] = repeat((ranks[first] + ranks[last]) / 2, last - first + 1)
+    return ranks.reshape(count, size)
 
 
 def ordering(maps: Tensor) -> Ordering:
@@ -51,15 +60,15 @@ def ordering(maps: Tensor) -> Ordering:
 
 
 def _sort(flat: Tensor) -> tuple[Tensor, Tensor]:
-    if flat.device.type != "cpu" or flat.dtype != torch.float32:
+    if not flat.is_cpu or flat.dtype != torch.float32 or flat.shape[1] >= SPARE:
         return flat.sort(1)
-    # NumPy sorts integers with vector instructions, several times faster than any argsort. A key
-    # holds a value's bits, bent to rise with the value, above its position.
-    bits = flat.detach().contiguous().numpy().view(np.int32)
-    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)
-    keys <<= 32
-    keys |= np.arange(flat.shape[1])
+    # NumPy sorts with vector instructions, several times faster than any argsort. As a double, a
+    # value has room for its position in bits that round away. The offset keeps zeros from turning
+    # into subnormal numbers, which a CPU may be set to flush.
+    keys = np.add(flat.detach().numpy(), 2.0**-900, dtype=np.float64, order="C")
+    bits = keys.view(np.int64)
+    bits |= np.arange(flat.shape[1])
     keys.sort(1)
-    keys &= 0xFFFFFFFF
-    positions = torch.from_numpy(keys)
-    return flat.gather(1, positions), positions
+    values = keys.astype(np.float32)
+    bits &= SPARE - 1
+    return torch.from_numpy(values), torch.from_numpy(bits)

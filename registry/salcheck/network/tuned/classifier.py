@@ -166,7 +166,7 @@ class TunedClassifier(Classifier):
             self._session = tape, unchanged, Counter()
         self._relus.suspend_for(tapped)
         try:
-            with Intercept({"view": _view_as_reshape}) if self.lenient else nullcontext():
+            with Intercept(["view"], _view_as_reshape) if self.lenient else nullcontext():
                 yield
         finally:
             self._relus.suspend_for(())

@@ -51,7 +51,7 @@ def find_folds(trace: Trace) -> Iterator[Fold]:
 
 def skip_norm(norm: nn.Module) -> None:
     """Whatever else the module does, such as timm's activation, it still does."""
-    intercept(norm, {"batch_norm": lambda _, input, *args, **kwargs: input})
+    intercept(norm, ["batch_norm"], lambda _, input, *args, **kwargs: input)
 
 
 def _only_normalizes(trace: Trace, index: int) -> bool:

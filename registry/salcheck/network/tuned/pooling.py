@@ -4,7 +4,7 @@ Values and gradients stay exactly the same. Operations are told apart by the mod
 and by the shape of a sample in their input.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,21 +28,23 @@ class LateRelus:
     def move(self, trace: Trace, modules: Mapping[str, nn.Module]) -> set[int]:
         """Rewrite a copy of the traced modules. Gives the operations that no longer run."""
         pool_of, moved = dict(_pairs(trace)), set()
+        skipping: dict[str, set[Shape]] = {}
+        rectifying: dict[str, set[Shape]] = {}
         for shape in {_shape(trace.ops[relu]) for relu in pool_of}:
             pools, relus = (_find(trace, names, shape) for names in (POOLS, RELUS))
             if not pools <= set(pool_of.values()):
                 continue
-            callers = {
-                caller
-                for caller in {trace.ops[relu].caller for relu in relus}
-                if trace.ops_of(caller) & relus <= pool_of.keys()
-            }
-            for caller in callers:
-                intercept(modules[caller], dict.fromkeys(RELUS, partial(self._relu, shape)))
-                moved |= trace.ops_of(caller) & relus
-            for caller in {trace.ops[pool].caller for pool in pools} if callers else ():
-                intercept(modules[caller], dict.fromkeys(POOLS, partial(self._pool, shape)))
-        for relu in moved:
+            for caller in {trace.ops[relu].caller for relu in relus}:
+                if (own := trace.ops_of(caller) & relus) <= pool_of.keys():
+                    moved |= own
+                    skipping.setdefault(caller, set()).add(shape)
+                    for relu in own:
+                        rectifying.setdefault(trace.ops[pool_of[relu]].caller, set()).add(shape)
+        for caller, shapes in skipping.items():
+            intercept(modules[caller], RELUS, partial(self._relu, shapes))
+        for caller, shapes in rectifying.items():
+            intercept(modules[caller], POOLS, partial(self._pool, shapes))
+        for relu in pool_of:
             for name in trace.returning(trace.ops[relu].outputs[0], made_at=relu):
                 self._hides.setdefault(name, set()).add(_shape(trace.ops[relu]))
         return moved
@@ -51,20 +53,17 @@ class LateRelus:
         """Leave in place the ReLUs whose output is to be read."""
         self.suspended = frozenset(shape for name in tapped for shape in self._hides.get(name, ()))
 
-    def _relu(
-        self, shape: Shape, relu: Callable[..., Tensor], input: Tensor, **options: Any
-    ) -> Tensor:
-        return input if self._applies(shape, input) else relu(input, **options)
+    def _relu(self, shapes: set[Shape], relu: Any, input: Tensor, **options: Any) -> Any:
+        return input if input.shape[1:] in shapes - self.suspended else relu(input, **options)
 
     def _pool(
-        self, shape: Shape, pool: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any
-    ) -> Tensor:
+        self, shapes: set[Shape], pool: Any, input: Tensor, *args: Any, **options: Any
+    ) -> Any:
         pooled = pool(input, *args, **options)
-        # A ReLU by another name, which an enclosing module's rules cannot mistake for their own.
-        return torch.threshold(pooled, 0, 0) if self._applies(shape, input) else pooled
-
-    def _applies(self, shape: Shape, values: Tensor) -> bool:
-        return values.shape[1:] == shape and shape not in self.suspended
+        if input.shape[1:] not in shapes - self.suspended:
+            return pooled
+        # A ReLU by another name, which an enclosing module's rule cannot mistake for its own.
+        return torch.threshold(pooled, 0, 0)
 
 
 def _pairs(trace: Trace) -> Iterator[tuple[int, int]]:
