@@ -54,13 +54,22 @@ def largest_gap(result, expected):
     return np.nanmax(np.abs(ours - theirs))
 
 
+def quantus_seconds(workload, rows):
+    """Scaled to the workload's number of models."""
+    import quantus  # noqa: F401 - its import is not timed
+
+    with measured() as taken:
+        models = peers.quantus_mprt(workload, rows)
+    return taken.seconds / models * (len(workload.stages) * workload.repeats + 1)
+
+
 def compare(name, rounds, with_quantus):
     workload = WORKLOADS[name]()
     rows = best_rows(workload)
     warm_up = replace(workload, repeats=1, stages=dict([*workload.stages.items()][:1]))
     peers.careful_loop(warm_up, rows)
     with_salcheck(warm_up, layers=[next(iter(workload.stages.values()))[0]])
-    ours, loops = [], []
+    ours, loops, theirs = [], [], []
     for _ in range(rounds * (5 if name == "lab" else 1)):
         with measured() as taken:
             result = with_salcheck(workload)
@@ -68,14 +77,12 @@ def compare(name, rounds, with_quantus):
         with measured() as taken:
             expected = peers.careful_loop(workload, rows)
         loops.append(taken)
+        if with_quantus and (name == "lab" or not theirs):
+            theirs.append(quantus_seconds(workload, rows))
     own, loop = (statistics.median(t.seconds for t in times) for times in (ours, loops))
     line = f"| {name} | {own:.3f} | {loop:.3f} | {loop / own:.1f}x "
     if with_quantus:
-        import quantus  # noqa: F401 - its import is not timed
-
-        with measured() as taken:
-            models = peers.quantus_mprt(workload, rows)
-        scaled = taken.seconds / models * (len(workload.stages) * workload.repeats + 1)
+        scaled = statistics.median(theirs)
         line += f"| {scaled:.2f} | {scaled / own:.1f}x "
     else:
         line += "| - | - "

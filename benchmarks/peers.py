@@ -135,10 +135,14 @@ def quantus_mprt(workload, rows):
                 ]
 
             def similarity(a, b, name=name, metric=metric, **options):
-                # Its own batched Spearman is the faster one, but raises on a constant map.
-                if name == "spearman" and np.ptp(a, 1).all() and np.ptp(b, 1).all():
-                    return quantus.similarity_func.correlation_spearman(a, b, **options)
-                return np.array(_score(metric, a.reshape(-1, *shape), b.reshape(-1, *shape)))
+                if name != "spearman":
+                    return np.array(_score(metric, a.reshape(-1, *shape), b.reshape(-1, *shape)))
+                # Its own batched Spearman is the faster one, but can raise on a constant map.
+                values, varied = np.full(len(a), np.nan), (np.ptp(a, 1) > 0) & (np.ptp(b, 1) > 0)
+                if varied.any():
+                    batched = quantus.similarity_func.correlation_spearman
+                    values[varied] = batched(a[varied], b[varied], **options)
+                return values
 
             test = quantus.MPRT(
                 similarity,

@@ -62,7 +62,7 @@ def seed_globals(*parts: int | str) -> None:
 @contextmanager
 def borrowed() -> Iterator[None]:
     """Hold the generators for many `seeded` blocks in a row, and restore them only at the end."""
-    with GENERATORS, preserved(), _restoring(False):
+    with GENERATORS, preserved() if _must_restore else nullcontext(), _restoring(False):
         yield
 
 

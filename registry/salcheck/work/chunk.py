@@ -74,11 +74,9 @@ class Chunk:
             for subject in subjects:
                 with suppress(_Dropped):
                     self._reference(subject, "trained")
-            shape = view_of(
-                self.rows.inputs, "signed", self.rows.inputs, self._setting.channel_axis
-            )
-            with seeded("rehearsal"):
-                maps = Maps(torch.rand(shape.shape).to(shape))
+            known = (views["magnitude"] for views in self._references.values())
+            inputs, axis = self.rows.inputs, self._setting.channel_axis
+            maps = next(known, None) or Maps(view_of(inputs, "magnitude", inputs, axis))
             for key in (*self._job.metrics, *self._job.measures):
                 with suppress(_Dropped):
                     self._score(key, maps, maps)

@@ -9,6 +9,7 @@ from salcheck.errors import SalcheckError
 from salcheck.network.classifier import TRAINED, adopt
 from salcheck.network.network import Network
 from salcheck.network.variants import Workshop
+from salcheck.seeding import borrowed
 from salcheck.suite.pool import Pool
 from salcheck.suite.samples import Indices
 from salcheck.suite.settings import Settings
@@ -28,7 +29,8 @@ class Setup:
         self.data, self.settings, self._given = data, settings, targets
         self.template = adopt(model)
         self.probe = data.read(np.arange(min(2, len(data.inputs), settings.batch_size or 2)))
-        self.network = Network(self.template, *self.probe, settings)
+        with borrowed():
+            self.network = Network(self.template, *self.probe, settings)
         self.chunk_rows = settings.batch_size or min(self.network.rows, MOST_CHUNK_ROWS)
         self.pool = Pool(data, settings.seed)
         self.workshop = Workshop(self.network, self.pool, settings.seed)

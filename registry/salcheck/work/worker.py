@@ -8,6 +8,7 @@ import torch
 
 from salcheck.network.network import Network, is_out_of_memory
 from salcheck.network.variants import Workshop
+from salcheck.seeding import borrowed
 from salcheck.work.chunk import Chunk
 from salcheck.work.job import Job, Problem, Record, Rows, Task, Unit
 
@@ -27,7 +28,8 @@ class Worker:
     def rehearse(self, rows: Rows, subjects: list[str]) -> Record:
         while True:
             try:
-                return self._chunk_for(rows[: self.workshop.network.rows]).rehearse(subjects)
+                with borrowed():
+                    return self._chunk_for(rows[: self.workshop.network.rows]).rehearse(subjects)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
