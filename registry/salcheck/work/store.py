@@ -39,9 +39,14 @@ class Store:
 
     def missing(self, task: Task, columns: list[Column], pictured: list[int]) -> NDArray[np.bool_]:
         """The rows for which a task still has to run."""
+        if task not in self.values:
+            # Room is made up front: small lasting arrays that were allocated between passes could
+            # keep the heap from reusing the large blocks around them.
+            room = np.full((len(columns), self.count), NOT_DONE)
+            self.values[task] = dict(zip(columns, room, strict=True))
+            if columns:
+                return np.ones(self.count, bool)
         rows = np.zeros(self.count, bool)
-        # This also makes room for all values up front. Small lasting arrays that were allocated
-        # between passes could keep the heap from reusing the large blocks around them.
         for column in columns:
             rows |= self._column(task, column) == NOT_DONE
         rows[[row for row in pictured if (task, "magnitude", row) not in self.pictures]] = True
