@@ -5,6 +5,8 @@ import pytest
 import shap
 import torch
 from captum import attr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -158,6 +160,19 @@ def test_smoothgrad_and_vargrad_are_the_moments_under_noise_of_the_samples_range
     assert_close(variance.mean(1), spread**2, rtol=0.05, atol=0)
 
 
+def test_smoothgrad_and_vargrad_are_exactly_the_moments_of_their_draws():
+    drawn = []
+
+    def kept(batch):
+        drawn.append(batch.inputs.square())
+        return drawn[-1]
+
+    mean, variance = (
+        explain(name, explainer=kept, samples=4) for name in ("smoothgrad", "vargrad")
+    )
+    assert_close((variance, mean), torch.var_mean(torch.stack(drawn[:4]), 0, correction=0))
+
+
 def test_smoothgrad_and_vargrad_share_their_draws_of_any_explainer():
     calls = []
 
@@ -226,6 +241,21 @@ def test_methods_that_would_turn_into_the_gradient_are_skipped(activation):
 def test_occlusion_of_a_linear_model_is_weight_times_input():
     model, inputs = zoo.seeded(lambda: nn.Linear(5, 3)), zoo.images(6, (5,))
     assert_close(explain("occlusion", model, inputs), model.weight[TARGETS] * inputs)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1, 6), min_size=1, max_size=3), st.sampled_from([1, 5, None]), st.data()
+)
+def test_occlusion_is_captums(sides, rows, data):
+    window = [data.draw(st.integers(1, side)) for side in sides]
+    stride = [data.draw(st.integers(1, width)) for width in window]
+    model = zoo.seeded(lambda: nn.Sequential(nn.Flatten(), zoo.mlp(2 * int(np.prod(sides)))))
+    inputs, baseline = zoo.images(2, (2, *sides)), zoo.images(1, (2, *sides), seed=4)
+    expected = attr.Occlusion(model).attribute(inputs, (2, *window), (2, *stride), baseline, [2, 0])
+    spec = {"name": "occlusion", "window": window, "stride": stride, "baseline": baseline}
+    found = salcheck.explain(spec, model, inputs, [2, 0], batch_size=rows, channel_axis=1)
+    assert_close(found, expected)
 
 
 def test_occlusion_covers_all_channels_at_once():

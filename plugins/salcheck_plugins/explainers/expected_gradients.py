@@ -26,15 +26,17 @@ def expected_gradients(
     for ends, starts, fractions in _draws(batch, references, samples, local_smoothing):
         if layer is None:
             points = torch.lerp(starts, ends, _column(fractions, ends)).requires_grad_()
-            terms = (ends - starts) * target_gradient(batch.forward(points), batch.targets, points)
+            terms = ends.sub_(starts).mul_(
+                target_gradient(batch.forward(points), batch.targets, points)
+            )
         else:
             terms = _at_layer(batch, batch.layer_name(layer), ends, starts, fractions)
         if statistic == "standard_error_of_sum":
             terms = _column(terms.flatten(1).sum(1), terms).expand_as(terms)
-        terms = terms.unflatten(0, (-1, len(batch))).double()
-        total = total + terms.sum(0)
-        if statistic != "mean":
-            squares = squares + terms.square().sum(0)
+        for term in terms.split(len(batch)):
+            total = term.to(torch.float64, copy=True).add_(total)
+            if statistic != "mean":
+                squares = term.to(torch.float64, copy=True).square_().add_(squares)
     mean = total / samples
     if statistic == "mean":
         return mean.to(batch.inputs.dtype)

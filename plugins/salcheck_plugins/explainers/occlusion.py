@@ -1,3 +1,6 @@
+from itertools import product
+
+import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -13,13 +16,11 @@ def occlusion(
     stride: PositiveInt | list[PositiveInt] | None = None,
     baseline: NumberOrArray = 0.0,
 ) -> Tensor:
-    """Captum's Occlusion: how far the logit falls when a window is covered.
+    """Occlusion: how far the logit falls when a window is covered.
 
     By default the window is a seventh of each side, and moves by half its size. In a table it
     is one feature.
     """
-    from captum.attr import Occlusion
-
     sizes, channels = list(batch.inputs.shape[1:]), batch.channel_axis
     sides = [size for axis, size in enumerate(sizes, 1) if axis != channels]
     usual = [max(1, round(side / 7)) if len(sizes) > 1 else 1 for side in sides]
@@ -28,15 +29,43 @@ def occlusion(
     if channels:
         windows.insert(channels - 1, sizes[channels - 1])
         strides.insert(channels - 1, sizes[channels - 1])
-    attributions: Tensor = Occlusion(batch.forward).attribute(
-        batch.inputs,
-        tuple(windows),
-        tuple(strides),
-        baseline_for(batch, baseline),
-        batch.targets,
-        perturbations_per_eval=max(1, batch.max_rows // len(batch)),
-    )
-    return attributions
+    spans = [
+        [slice(start, start + width) for start in range(0, size - width + step, step)]
+        for size, width, step in zip(sizes, windows, strides, strict=True)
+    ]
+    falls = _falls(batch, list(product(*spans)), baseline_for(batch, baseline))
+    values = falls.reshape(len(batch), *map(len, spans))
+    for axis, (size, along) in enumerate(zip(sizes, spans, strict=True), 1):
+        values = _spread(values.movedim(axis, 0), along, size).movedim(0, axis)
+    return values
+
+
+@torch.no_grad()
+def _falls(batch: Batch, regions: list[tuple[slice, ...]], baseline: Tensor) -> Tensor:
+    """How far the logit falls when a region is covered, as `[N, regions]`."""
+
+    def logits(copies: Tensor) -> Tensor:
+        found: Tensor = batch.forward(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
+        return found[:, torch.arange(len(batch)), batch.targets]
+
+    covered, at_once = [], max(1, batch.max_rows // len(batch))
+    for start in range(0, len(regions), at_once):
+        group = regions[start : start + at_once]
+        copies = torch.stack([batch.inputs] * len(group))
+        for copy, region in zip(copies, group, strict=True):
+            copy[:, *region] = baseline[:, *region]
+        covered.append(logits(copies))
+    return (logits(batch.inputs[None]) - torch.cat(covered)).T
+
+
+def _spread(values: Tensor, spans: list[slice], size: int) -> Tensor:
+    """For each position on the first axis, the mean over the windows that cover it."""
+    total = values.new_zeros(size, *values.shape[1:])
+    count = values.new_zeros(size, *[1] * (values.ndim - 1))
+    for value, span in zip(values, spans, strict=True):
+        total[span] += value
+        count[span] += 1
+    return total.div_(count)
 
 
 def _per_side(option: str, given: int | list[int], limits: list[int]) -> list[int]:

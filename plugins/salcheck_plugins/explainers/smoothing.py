@@ -38,12 +38,16 @@ def _moments(
         inputs, axes = batch.inputs, tuple(range(1, batch.inputs.ndim))
         spread = noise * (inputs.amax(axes, keepdim=True) - inputs.amin(axes, keepdim=True))
         # In double precision: squares of a randomized model's gradients can underflow.
-        mean = squares = torch.zeros((), dtype=torch.float64)
-        for draw in range(samples):
-            maps = batch.at(inputs + spread * batch.noise(draw)).explain(inner).double()
-            step = maps - mean
-            mean = mean + step / (draw + 1)
-            squares = squares + step * (maps - mean)
+        draws = (
+            batch.at(batch.noise(draw).mul_(spread).add_(inputs)).explain(inner).double()
+            for draw in range(samples)
+        )
+        mean = next(draws)
+        squares = torch.zeros_like(mean)
+        for count, maps in enumerate(draws, 2):
+            step = maps.sub_(mean)
+            mean.add_(step, alpha=1 / count)
+            squares.addcmul_(step, step, value=1 - 1 / count)
         return mean.to(inputs.dtype), _narrowed(squares / samples, inputs.dtype)
 
     return batch.shared(("smoothing", inner.identity, samples, noise), compute)

@@ -68,6 +68,9 @@ class Network:
     def __init__(
         self, template: nn.Module, probe: Tensor, extras: Extras, settings: Settings
     ) -> None:
+        # Once it has seen a block this large freed, glibc keeps smaller ones for reuse. Until then
+        # it returns them to the system after every pass, which can double the time of a run.
+        torch.empty(31 << 20, dtype=torch.uint8)
         self.template = template
         self.device = choose_device(settings.device)
         self.dtype = next(template.parameters()).dtype

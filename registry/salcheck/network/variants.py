@@ -129,9 +129,11 @@ class Workshop:
         inputs, extras = self._calibration()
 
         def estimate(norm: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-            variance, mean = torch.var_mean(args[0].movedim(1, 0).flatten(1), 1, correction=0)
-            fresh[f"{norm}.running_mean"].copy_(mean)
-            fresh[f"{norm}.running_var"].copy_(variance)
+            # In two passes, which on a CPU is several times faster than `var_mean`.
+            values, axes = args[0], [0, *range(2, args[0].ndim)]
+            mean = values.mean(axes, keepdim=True)
+            fresh[f"{norm}.running_mean"].copy_(mean.flatten())
+            fresh[f"{norm}.running_var"].copy_((values - mean).square_().mean(axes))
 
         with ExitStack() as stack, torch.no_grad(), seeded("pass"):
             for name in fresh:
