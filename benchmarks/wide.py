@@ -5,66 +5,27 @@ python benchmarks/wide.py [PART ...]
 The parts: explainers, metrics, randomizations, measures, scaling, saving, workers.
 """
 
+import json
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from functools import partial
-from itertools import pairwise
+from pathlib import Path
 
 import torch
-from torch import nn
 
 import salcheck
+import shapes
 from memory import measured
 from salcheck.plugins.catalogue import catalogue
 from salcheck.work.executors import local_workers
 from salcheck_suites.digits import DigitCNN
 
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(18, 32, batch_first=True), nn.Linear(32, 4)
-
-    def forward(self, x):
-        return self.head(self.lstm(x)[0].mean(1))
-
-
-def convolutions(dims, channels):
-    conv, norm, pool = (
-        getattr(nn, f"{n}{dims}d") for n in ("Conv", "BatchNorm", "AdaptiveAvgPool")
-    )
-    widths = [channels, 8, 16, 32]
-    layers = [
-        layer
-        for before, after in pairwise(widths)
-        for layer in (conv(before, after, 3, 2, 1), norm(after), nn.ReLU())
-    ]
-    return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(32, 4))
-
-
-def vit():
-    import timm
-
-    return timm.create_model("vit_tiny_patch16_224", depth=4, num_classes=10)
-
-
-def mlp():
-    return nn.Sequential(
-        nn.Linear(50, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 4)
-    )
-
-
-INPUTS = {
-    "ViT": (vit, (2, 3, 224, 224)),
-    "table": (mlp, (2000, 50)),
-    "signal": (lambda: convolutions(1, 18), (4, 18, 20_000)),
-    "LSTM": (Recurrent, (2, 20_000, 18)),
-    "volume": (lambda: convolutions(3, 1), (2, 1, 64, 64, 64)),
-    "digits": (DigitCNN, (64, 1, 28, 28)),
-}
 OPTIONS = {"captum": {"method": "Saliency"}}
+RETRAINING = ("labels", "reseeded")
+THROUGH_THE_COMMAND = ("digits", "signal")
 
 
 def seconds(model, inputs, **settings):
@@ -75,27 +36,46 @@ def seconds(model, inputs, **settings):
     return taken.seconds, result
 
 
+def in_python(kind, spec, shape):
+    settings = {f"{kind}s": [spec], "masks": shapes.data(shape)["masks"]}
+    if spec["name"] in RETRAINING:
+        settings["training"] = salcheck.Training(**shapes.training(shape), epochs=2)
+    taken, result = seconds(shapes.model(shape), shapes.data(shape)["inputs"], **settings)
+    return "-" if spec["name"] in set(result.problems["plugin"]) else f"{taken:.2f}"
+
+
+def as_command(kind, spec, shape):
+    """The same run in a new process, with start-up, saving and the report."""
+
+    def table(key):
+        source = json.dumps(f"{shapes.__file__}:{key}")
+        return f'[{key}]\nfactory = {source}\narguments = {{ name = "{shape}" }}\n'
+
+    inline = ", ".join(f'{key} = "{value}"' for key, value in spec.items())
+    lists = {"explainers": '"gradient"', f"{kind}s": f"{{ {inline} }}"}
+    suite = "repeats = 1\n" + "".join(f"{key} = [{value}]\n" for key, value in lists.items())
+    suite += table("model") + table("data")
+    if spec["name"] in RETRAINING:
+        suite += table("training") + "epochs = 2\n"
+    with tempfile.TemporaryDirectory() as folder, measured() as taken:
+        Path(folder, "suite.toml").write_text(suite)
+        command = [Path(sys.executable).with_name("salcheck"), "run", "suite.toml"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return f"{taken.seconds:.1f}"
+
+
 def plugins(kind):
     """Seconds for a whole run of one repeat, in which one plugin takes the default's place."""
-    torch.manual_seed(0)
-    cases = {name: (make().eval(), torch.rand(shape)) for name, (make, shape) in INPUTS.items()}
-    for case in cases.values():
-        seconds(
-            *case,
-            explainers=["gradient", {"name": "shap_gradient", "samples": 1}],
-            randomizations=["full"],
-        )
-    print("| plugin |", " | ".join(cases), "|\n" + "|---" * (len(cases) + 1) + "|")
+    for shape in shapes.INPUTS:
+        in_python("randomization", {"name": "full"}, shape)
+    for name in ("shap_gradient", "integrated_gradients"):  # Their imports are not timed.
+        salcheck.explain(name, shapes.model("digits"), shapes.data("digits")["inputs"][:2])
+    columns = [*shapes.INPUTS, *(f"{shape}, command" for shape in THROUGH_THE_COMMAND)]
+    print("| plugin |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
     for name in (entry["name"] for entry in catalogue(kind)):
-        row = []
-        for model, inputs in cases.values():
-            settings = {f"{kind}s": [{"name": name, **OPTIONS.get(name, {})}]}
-            if name in ("labels", "reseeded"):
-                labels = torch.arange(2 * len(inputs)) // 2 % 2
-                settings["training"] = salcheck.Training(torch.cat([inputs] * 2), labels, epochs=2)
-            masks = (inputs[:, 0] if inputs.ndim > 3 else inputs) > 0.5
-            taken, result = seconds(model, inputs, masks=masks, **settings)
-            row.append("-" if name in set(result.problems["plugin"]) else f"{taken:.2f}")
+        spec = {"name": name, **OPTIONS.get(name, {})}
+        row = [in_python(kind, spec, shape) for shape in shapes.INPUTS]
+        row += [as_command(kind, spec, shape) for shape in THROUGH_THE_COMMAND]
         print(f"| {name} |", " | ".join(row), "|", flush=True)
 
 

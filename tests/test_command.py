@@ -214,3 +214,34 @@ def test_a_data_path_under_an_unknown_home_is_bad_input(project, command):
     edit(project, "images.npy", "~no-such-user/images.npy")
     status, _, error = command("run", "project/suite.toml")
     assert status == 2 and "home folder" in error
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "inside"),
+    [
+        ((4, 5, 9), "", np.s_[:, 1, 2:6]),
+        ((4, 9, 5), "", np.s_[:, 2:6, 1]),  # The model makes this layout channels-last.
+        ((4, 5, 9), "channel_axis = 1", np.s_[:, 2:6]),
+        ((4, 5, 9), "channel_axis = 2", np.s_[:, 1:3]),
+    ],
+)
+def test_a_signals_masks_are_shaped_like_its_maps(tmp_path, stored, settings, inside):
+    inputs = np.zeros(stored, np.float32)
+    axis = int(settings[-1]) if settings else None
+    masks = np.zeros([size for a, size in enumerate(stored) if a != axis], bool)
+    masks[inside] = True
+    inputs += masks if axis is None else np.expand_dims(masks, axis)
+    np.savez(tmp_path / "data.npz", inputs=inputs, masks=masks)
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def net(): return nn.Sequential(nn.Conv1d(5, 2, 9), nn.Flatten())\n"
+        "def itself(batch): return batch.inputs\n"
+    )
+    (tmp_path / "suite.toml").write_text(
+        f'explainers = ["net.py:itself"]\nmeasures = ["mask_iou"]\n{settings}\n'
+        'metrics = ["cosine"]\n[model]\nfactory = "net.py:net"\n'
+        '[data]\ninputs = "data.npz:inputs"\nmasks = "data.npz:masks"\n'
+    )
+    measures = salcheck.run_suite(tmp_path / "suite.toml", progress=False).measures
+    own = measures[(measures["kind"] == "explainer") & (measures["stage"] == "trained")]
+    assert own["mean"].tolist() == [1, 1]

@@ -39,7 +39,7 @@ def _moments(
         spread = noise * (inputs.amax(axes, keepdim=True) - inputs.amin(axes, keepdim=True))
         # In double precision: squares of a randomized model's gradients can underflow.
         draws = (
-            batch.at(batch.noise(draw).mul_(spread).add_(inputs)).explain(inner).double()
+            batch.at(inputs.addcmul(spread, batch.noise(draw))).explain(inner).double()
             for draw in range(samples)
         )
         mean = next(draws)

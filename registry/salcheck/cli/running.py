@@ -1,8 +1,10 @@
 """`salcheck run` and `salcheck init`."""
 
+import gc
 import sys
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,11 +38,12 @@ def run(
     """Run a suite, print its matrix and save the result. An interrupted run goes on."""
     if workers and scheduler:
         raise SalcheckError("give --workers or --scheduler, not both.")
-    from salcheck import api
-    from salcheck.plans.single import preview_file
-    from salcheck.report import page, preview, terminal, text
-    from salcheck.suite.file import SuiteFile
-    from salcheck.work import executors
+    with _never_collected():
+        from salcheck import api
+        from salcheck.plans.single import preview_file
+        from salcheck.report import page, preview, terminal, text
+        from salcheck.suite.file import SuiteFile
+        from salcheck.work import executors
 
     changes: dict[str, Any] = {"device": device, "batch_size": batch_size}
     file, console = SuiteFile.find(suite, out, **changes), text.console()
@@ -79,6 +82,17 @@ def init(
 
 def default_folder(suite_file: Path) -> Path:
     return Path("salcheck-results") / suite_file.stem
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """Searching imported libraries for garbage, as they load and at exit, takes about a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_warning(message: object, *where: object, **more: object) -> None:

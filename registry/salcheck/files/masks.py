@@ -52,6 +52,13 @@ class MaskReader:
 
     def _fitted(self, mask: NDArray[np.bool_], row: int) -> Tensor:
         grid = self.shape[1:] or self.shape
+        if isinstance(self.inputs, ArrayReader):
+            # The map of a signal keeps both axes, and a model may take its channels last.
+            moved = self.inputs.layout == "channels_last"
+            if mask.ndim == 2 and (whole := mask.T if moved else mask).shape == self.shape:
+                return torch.from_numpy(whole)
+            if self.inputs.layout == "channels_first" and mask.shape == self.shape[:-1] != ():
+                return torch.from_numpy(mask)
         if mask.ndim > len(grid):
             mask = mask[0] if len(mask) == 1 else mask[..., 0] if mask.shape[-1] == 1 else mask
         name, expected = str(row), grid

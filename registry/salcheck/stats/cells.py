@@ -100,10 +100,10 @@ def _by_interval(
     found: Estimate, low: float, high: float, model_retained: float, threshold: float, fitted: bool
 ) -> tuple[str, str]:
     if (repeats := len(found.repeat_means)) < LEAST_REPEATS:
-        return "inconclusive", f"a verdict needs {LEAST_REPEATS} repeats, and there are {repeats}"
+        return "inconclusive", f"a verdict needs {LEAST_REPEATS} repeats, not {repeats}"
     if found.groups < LEAST_GROUPS:
         return "inconclusive", (
-            f"a verdict needs {LEAST_GROUPS} samples or groups, and there are {found.groups}"
+            f"a verdict needs {LEAST_GROUPS} samples or groups, not {found.groups}"
         )
     if not fitted:
         return "inconclusive", "the random labels were not fitted: train for more epochs"

@@ -123,17 +123,31 @@ class _Bridge(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         if not pairs:
             return (None,) * (1 + len(leaves))
+        with torch.enable_grad():
+            root = _Root.apply([grad for _, grad in pairs], *(out for out, _ in pairs))
         found = iter(
             torch.autograd.grad(
-                [out for out, _ in pairs],
+                root,
                 [leaf for leaf, needed in zip(leaves, wanted, strict=True) if needed],
-                [grad for _, grad in pairs],
                 retain_graph=True,
                 create_graph=higher_order,
                 allow_unused=True,
             )
         )
         return None, *(next(found) if needed else None for needed in wanted)
+
+
+class _Root(torch.autograd.Function):
+    """Hands gradients to outputs. As `grad_outputs`, they make torch spend 0.5 s on an import."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gradients
 
 
 def _needs_grad(leaf: Any) -> bool:
