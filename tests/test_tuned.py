@@ -133,6 +133,16 @@ class Surrogate(torch.autograd.Function):
         return gradient
 
 
+def checkpointed(function, x):
+    return checkpoint(function, x, use_reentrant=False) if x.requires_grad else function(x)
+
+
+def hooked(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / (gradient.norm(dim=1, keepdim=True) + 1e-9))
+    return x
+
+
 POOLED = {
     "function": (True, lambda m, x: m.c(pool(m.b(pool(F.relu(m.a(x) - 1))).relu_()))),
     "module": (True, lambda m, x: m.c(m.b(pool(m.relu(m.norm(m.a(x))))).relu())),
@@ -142,10 +152,8 @@ POOLED = {
     "another ReLU": (False, lambda m, x: m.c(pool(m.relu(m.b(m.relu(m.a(x))))))),
     "another pool": (False, lambda m, x: m.c(pool(m.b(pool(m.relu(m.a(x))))))),
     "own gradient": (False, lambda m, x: m.c(m.b(pool(Surrogate.apply(m.a(x) - 0.3))))),
-    "checkpoint": (
-        False,
-        lambda m, x: m.c(checkpoint(lambda y: pool(m.b(y).relu()), m.a(x), use_reentrant=False)),
-    ),
+    "checkpoint": (False, lambda m, x: m.c(checkpointed(lambda y: pool(m.b(y).relu()), m.a(x)))),
+    "tensor hook": (False, lambda m, x: m.c(m.b(pool(hooked(m.a(x).relu()))))),
 }
 
 
@@ -205,6 +213,51 @@ def test_a_norm_that_holds_its_activation_is_folded():
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     explainers = [{"name": "gradcam", "layer": "bn1"}, "gradient"]
     assert f"{norms} norms folded" in assert_tuned_is_plain(model, inputs, explainers)
+
+
+@pytest.mark.parametrize(
+    ("normalize", "folded"),
+    [
+        (lambda x, *own: F.relu(F.batch_norm(x, *own), inplace=True), True),
+        (lambda x, *own: F.batch_norm(x, *own, training=len(x) > 2, momentum=0), True),
+        (lambda x, *own: F.batch_norm(x, *own, eps=1.1e-5), False),
+    ],
+)
+def test_a_norm_of_the_users_own_is_folded_only_as_it_is_called(normalize, folded):
+    class Norm(nn.BatchNorm2d):
+        def forward(self, x):
+            return normalize(x, self.running_mean, self.running_var, self.weight, self.bias)
+
+    model = zoo.seeded(lambda: Tricky(lambda m, x: m.c(m.norm(m.a(x)).tanh())))
+    model.norm = Norm(4)
+    path = assert_tuned_is_plain(zoo.as_if_trained(model), zoo.images(4), EXPLAINERS[1:], 1e-4)
+    assert ("folded" in path) == folded
+
+
+def test_a_block_that_edits_what_its_folded_norm_hands_on_stays_fast():
+    def make():
+        block = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3))
+        return nn.Sequential(nn.Conv2d(1, 4, 3), block, nn.Flatten(), nn.Linear(256, 3))
+
+    path = assert_tuned_is_plain(zoo.as_if_trained(zoo.seeded(make)), zoo.images(4))
+    assert "folded" in path
+    assert "plain" not in path
+
+
+def test_a_model_may_keep_gradients_whenever_they_are_on():
+    def forward(m, x):
+        y = m.a(x)
+        if torch.is_grad_enabled():
+            y.requires_grad_().retain_grad()
+        return m.c(y)
+
+    assert_tuned_is_plain(zoo.seeded(lambda: Tricky(forward)), zoo.images(4), EXPLAINERS[1:])
+
+
+def test_a_model_that_runs_only_with_gradients_is_refused_with_the_cause():
+    model = Tricky(lambda m, x: (y := m.a(x), y.register_hook(print))[0])
+    with pytest.raises(salcheck.SalcheckError, match=r"the model fails on inputs.*register a hook"):
+        zoo.run(model)
 
 
 @pytest.mark.parametrize("layer", ["layer2.0.conv1", "layer2.0.bn1", "layer2.0", "conv1", "relu"])

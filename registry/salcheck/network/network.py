@@ -1,8 +1,8 @@
 """The model as the runner sees it: logits and gradients of any variant, by the fastest means."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from salcheck.errors import NotApplicable, OptionError, SalcheckError, describe, suggest
 from salcheck.network.cam_layer import cam_candidates
 from salcheck.network.classifier import (
+    TRAINED,
     Classifier,
     Weights,
     allow_rnn_gradients,
@@ -102,6 +103,9 @@ class Network:
         )
         if self.tuned is not None:
             weakref.finalize(self, self.tuned.release)
+        else:
+            with self._model_blamed():  # No pass has gone without gradients yet.
+                self.predict(TRAINED, *self._probe)
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -236,24 +240,38 @@ class Network:
         return result
 
     def _watch(self) -> Trace:
-        inputs, extras = self._probe
+        """With gradients if the model allows it, since it may then do more."""
         try:
-            trace = Trace(self.plain, inputs, extras)
-        except Exception as error:
-            raise SalcheckError(
-                f"the model fails on inputs of shape (N, {', '.join(map(str, inputs.shape[1:]))})"
-                f"{f' with {list(extras)}' if extras else ''}: {describe(error)}"
-            ) from error
+            with torch.enable_grad():
+                trace = Trace(self.plain, *self._probe)
+        except Exception:
+            with self._model_blamed():
+                trace = Trace(self.plain, *self._probe)
+        made = set(trace.names)
         for op in trace.ops:
             for tensor in op.inputs:
-                if id(tensor) not in trace.names and _is_trainable(tensor):
+                if id(tensor) not in made and _is_trainable(tensor):
                     raise SalcheckError(
                         f"model: {op.caller or 'its forward'} uses a trainable tensor of shape"
                         f" {tuple(tensor.shape)} that is not registered, so its trained values"
                         " would survive randomization. Keep layers in an nn.ModuleList, not in a"
                         " list, and tensors in an nn.Parameter."
                     )
+            made.update(map(id, op.outputs))
         return trace
+
+    @contextmanager
+    def _model_blamed(self) -> Iterator[None]:
+        """For a pass over the probe, without gradients."""
+        inputs, extras = self._probe
+        try:
+            with torch.no_grad():
+                yield
+        except Exception as error:
+            raise SalcheckError(
+                f"the model fails on inputs of shape (N, {', '.join(map(str, inputs.shape[1:]))})"
+                f"{f' with {list(extras)}' if extras else ''}: {describe(error)}"
+            ) from error
 
     def _channel_axis(self, named: int | None, ndim: int) -> int | None:
         if named is None and ndim > 3 and self.layouts.channels_come_last:

@@ -18,7 +18,7 @@ from salcheck.network.logits import LastSquash
 from salcheck.seeding import generator_states
 
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
-_READS |= {"equal", "allclose", "is_nonzero", "__contains__"}
+_READS |= {"equal", "allclose", "is_nonzero", "__contains__", "register_hook"}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -51,6 +51,7 @@ class Op:
     outputs: list[Tensor]
     caller: str
     is_ordinary: bool
+    edits: list[Tensor]
 
 
 @dataclass
@@ -62,12 +63,6 @@ class Call:
     stop: int = 0
     outputs: list[Tensor] = field(default_factory=list)
     returns_tensor: bool = False
-    edits_input: bool = False
-    output_versions: list[int] = field(default_factory=list)
-
-    @property
-    def output_is_edited(self) -> bool:
-        return [tensor._version for tensor in self.outputs] != self.output_versions
 
 
 class Trace(LastSquash):
@@ -79,11 +74,12 @@ class Trace(LastSquash):
         super().__init__()
         self.modules = classifier.modules
         self.names = {id(tensor): name for name, tensor in classifier.trained.items()}
-        self.inputs = inputs.clone()
+        self.inputs = inputs.detach().requires_grad_(torch.is_grad_enabled()).clone()
         self.ops: list[Op] = []
         self.calls: dict[str, list[Call]] = {}
         self.branches_on_data = False
-        self._open: list[tuple[str, list[int]]] = []
+        self._open: list[str] = []
+        self._versions: dict[int, int] = {}
         attributes = [
             t for m in self.modules.values() for t in vars(m).values() if isinstance(t, Tensor)
         ]
@@ -91,7 +87,7 @@ class Trace(LastSquash):
         self._fixed = {*self.names, *map(id, self._held)}
         self._from_weights = set(self.names)
         before = generator_states()
-        with ExitStack() as hooks, torch.enable_grad():
+        with ExitStack() as hooks:
             for name, module in self.modules.items():
                 enter, leave = partial(self._enter, name), partial(self._leave, name)
                 hooks.enter_context(
@@ -151,8 +147,8 @@ class Trace(LastSquash):
         outputs = list(tensors_in(args[0] if name == "__setitem__" else result))
         if outputs or name in _READS:
             inputs = list(tensors_in((args, kwargs)))
-            caller = self._open[-1][0] if self._open else ""
-            self.ops.append(Op(name, inputs, outputs, caller, _autograd_is_ordinary()))
+            caller, edits = self._open[-1] if self._open else "", self._edits(inputs, outputs)
+            self.ops.append(Op(name, inputs, outputs, caller, _autograd_is_ordinary(), edits))
             if not self._from_weights.isdisjoint(map(id, inputs)):
                 self.branches_on_data |= name in _READS  # Another variant may take another way.
                 self._from_weights.update(map(id, outputs))
@@ -163,14 +159,22 @@ class Trace(LastSquash):
                 self._fixed.update(map(id, outputs))
         return result
 
+    def _edits(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """An operation that works in place returns its input, in a new version."""
+        edited = []
+        for tensor in outputs:
+            memory, version = memory_of(tensor), 0 if tensor.is_inference() else tensor._version
+            if version != self._versions.get(memory, 0) and any(tensor is t for t in inputs):
+                edited.append(tensor)
+            self._versions[memory] = version
+        return edited
+
     def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
         inputs = list(tensors_in((args, kwargs)))
         self.calls.setdefault(name, []).append(Call(len(self.ops), inputs))
-        self._open.append((name, [tensor._version for tensor in inputs]))
+        self._open.append(name)
 
     def _leave(self, name: str, module: Any, args: Any, output: Any) -> None:
-        call, (_, versions) = self.calls[name][-1], self._open.pop()
+        call = self.calls[self._open.pop()][-1]
         call.stop, call.outputs = len(self.ops), list(tensors_in(output))
         call.returns_tensor = isinstance(output, Tensor)
-        call.edits_input = [tensor._version for tensor in call.inputs] != versions
-        call.output_versions = [tensor._version for tensor in call.outputs]

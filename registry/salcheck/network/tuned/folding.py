@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,18 +53,27 @@ def find_folds(trace: Trace) -> Iterator[Fold]:
 
 def skip_norm(norm: nn.Module) -> None:
     """Whatever else the module does, such as timm's activation, it still does."""
-    intercept(norm, ["batch_norm"], lambda _, input, *args, **kwargs: input)
+    intercept(norm, ["batch_norm"], partial(_skipped, norm.eps))
+
+
+def _skipped(
+    eps: object, _: object, /, input: Tensor, *statistics: Tensor, **options: Any
+) -> Tensor:
+    if options.get("training") or options.get("eps", eps) != eps:
+        raise ValueError("a norm is not called as it was folded")
+    return input
 
 
 def _only_normalizes(trace: Trace, index: int) -> bool:
     """Whether an operation is a module's one batch norm, by that module's own statistics."""
     op = trace.ops[index]
     module = trace.modules[op.caller]
-    if op.name != "batch_norm" or not op.is_ordinary or not isinstance(module, _NORMS):
+    if op.name != "batch_norm" or not isinstance(module, _NORMS):
         return False
     own = module.running_mean, module.running_var, module.weight, module.bias
     return (
         _is_bare(trace, op.caller)
+        and (op.is_ordinary or type(module) in _NORMS)
         and module.running_var is not None
         and not module.training
         and list(map(id, op.inputs[1:])) == [id(tensor) for tensor in own if tensor is not None]

@@ -72,7 +72,8 @@ def _pairs(trace: Trace) -> Iterator[tuple[int, int]]:
         if op.name in RELUS and op.is_ordinary and trace.varies(op.inputs[0]):
             later = [other for other in trace.touching(op.inputs + op.outputs) if other > index]
             pool = trace.ops[later[0]] if len(later) == 1 else op
-            if pool.name in POOLS and pool.is_ordinary and pool.inputs[0] is op.outputs[0]:
+            only_pools = pool.name in POOLS and pool.is_ordinary and len(pool.outputs) == 1
+            if only_pools and pool.inputs[0] is op.outputs[0]:
                 yield index, later[0]
 
 

@@ -26,7 +26,7 @@ def tune(
     probe: tuple[Tensor, Mapping[str, Tensor]],
 ) -> tuple[TunedClassifier | None, str]:
     """The fastest copy whose logits match the traced ones, and a line that says which it is."""
-    expected = head.read(trace.output, trace.logits)
+    expected = head.read(trace.output, trace.logits).detach()
     cause = ""
     for rewrite, lenient in ((True, False), (True, True), (False, False)):
         if not lenient:

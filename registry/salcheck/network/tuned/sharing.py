@@ -20,12 +20,15 @@ def shareable(
     last = max(ran, key=lambda name: trace.calls[name][-1].stop, default=None)
     for name in ran:
         calls, ops = trace.calls[name], trace.ops_of(name)
-        edited = any(_is_edited(trace, call, harmless) for call in calls)
-        if name == last or not ops or (ops <= omitted and not edited):
+        if name == last or ops <= omitted:
             continue
+        edited = any(_editors(trace, c.outputs, omitted, c.stop) - harmless for c in calls)
+        own_edits = (_editors(trace, c.inputs, omitted, c.start) & ops for c in calls)
         if ops <= harmless - omitted:
             yield name, set(), edited
-        elif not any(call.edits_input for call in calls) and not _keeps_activations(trace, name):
+        elif all(map((harmless - omitted).issuperset, own_edits)) and not _keeps_activations(
+            trace, name
+        ):
             reads = [_tensors_read(trace, call) for call in calls]
             if None not in reads:
                 yield name, set[str]().union(*filter(None, reads)), edited
@@ -49,14 +52,16 @@ def _tensors_read(trace: Trace, call: Call) -> set[str] | None:
     return {trace.names[key] for key in read if key in trace.names}
 
 
-def _is_edited(trace: Trace, call: Call, harmless: set[int]) -> bool:
-    """Whether a later operation may still write to what a call returned."""
-    memory = set(map(memory_of, call.outputs))
-    return call.output_is_edited and any(
-        not memory.isdisjoint(map(memory_of, trace.ops[op].outputs))
-        for op in trace.touching(call.outputs) - harmless
-        if op >= call.stop
-    )
+def _editors(trace: Trace, tensors: list[Tensor], omitted: set[int], since: int) -> set[int]:
+    """The operations that write to these tensors. An omitted one hands its input on."""
+    memory, editors = set(map(memory_of, tensors)), set()
+    for index in trace.touching(tensors):
+        op = trace.ops[index]
+        if index >= since and not memory.isdisjoint(map(memory_of, op.edits)):
+            editors.add(index)
+        elif index >= since and index in omitted:
+            editors |= _editors(trace, op.outputs, omitted, index + 1)
+    return editors
 
 
 def _keeps_activations(trace: Trace, block: str) -> bool:
