@@ -1,4 +1,6 @@
 import pickle
+import sys
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -8,9 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from salcheck.errors import SalcheckError
+from salcheck.files.arrays import as_array
 from salcheck.files.data import DataTable, groups_by_split, load_data
 from salcheck.files.models import LoadedModel
 from salcheck.schema import validate
+from salcheck.suite.samples import Samples, as_tensor
 
 VALUES = np.random.default_rng(0).random((4, 6, 7, 3))
 
@@ -194,3 +198,57 @@ def test_faults_of_a_factory_are_named(base, monkeypatch):
     monkeypatch.setattr("salcheck.files.rows.MAX_BYTES_IN_MEMORY", 100)
     with pytest.raises(SalcheckError, match="augmentation"):
         load(base, factory="d.py:Counting", arguments={"noise": 1})
+
+
+def test_an_npz_array_above_the_limit_is_refused_from_its_stated_size(tmp_path):
+    np.savez_compressed(tmp_path / "d.npz", x=np.eye(3))
+    with zipfile.ZipFile(tmp_path / "d.npz", "a") as archive:
+        archive.writestr("huge.npy", b"never read")
+        archive.getinfo("huge.npy").file_size = 4 * 2**30 + 1
+    assert load(tmp_path, inputs="d.npz:x").inputs.tolist() == np.eye(3).tolist()
+    with pytest.raises(SalcheckError, match=r"'huge' in d\.npz unpacks to 4,294,967,297.*\.npy"):
+        load(tmp_path, inputs="d.npz:huge")
+
+
+EXITING = """
+import sys, torch
+
+class Exiting:
+    def __init__(self, at):
+        self.stop = lambda place: place == at and sys.exit()
+        self.stop("init")
+    def __len__(self):
+        return self.stop("length") or 4
+    def __getitem__(self, index):
+        return self.stop("item") or torch.ones(3)
+    classes = property(lambda self: self.stop("classes"))
+    targets = property(lambda self: self.stop("targets") or None)
+"""
+
+
+@pytest.mark.parametrize("at", ["init", "length", "item", "classes", "targets"])
+def test_an_exit_in_a_factory_or_its_data_set_is_an_error(tmp_path, at):
+    (tmp_path / "d.py").write_text(EXITING)
+    with pytest.raises(SalcheckError, match=r"it called sys\.exit\(\)"):
+        load(tmp_path, factory="d.py:Exiting", arguments={"at": at}, limit=2)
+
+
+def test_an_exit_in_a_data_set_given_in_python_is_an_error():
+    class Exiting(list):
+        def __getitem__(self, index):
+            return torch.ones(3) if index < 2 else sys.exit(0)
+
+    with pytest.raises(SalcheckError, match=r"inputs: sample 2: it called sys\.exit\(0\)"):
+        Samples(Exiting(range(4)))
+
+
+def test_tensor_subclasses_become_plain():
+    class Sticky(torch.Tensor):
+        def numpy(self):
+            raise NotImplementedError
+
+    plain = torch.arange(6.0).reshape(2, 3)
+    tagged = plain.clone().requires_grad_().as_subclass(Sticky)
+    for read in (as_tensor(tagged), Samples(tagged).read(np.arange(2))):
+        assert type(read) is torch.Tensor and torch.equal(read, plain)
+    assert as_array(tagged).tolist() == plain.tolist()

@@ -37,3 +37,22 @@ def test_windows_paths_work_unless_a_backslash_was_read_as_an_escape(tmp_path):
         find("data\test.npy", tmp_path)
     with pytest.raises(SalcheckError, match=r"Did you mean 'test\.npy'"):
         find("data/tset.npy", tmp_path)
+
+
+NESTINGS = {
+    "lists": lambda levels: "a = " + "[" * (levels - 1) + "]" * (levels - 1),
+    "inline tables": lambda levels: "a = " + "{a=" * (levels - 1) + "1" + "}" * (levels - 1),
+    "dotted key": lambda levels: "a." * (levels - 1) + "a = 1",
+    "quoted key in a table": lambda levels: "a = {" + "'a'." * (levels - 2) + "a = 1}",
+    "header": lambda levels: "[" + "a." * (levels - 2) + "a]",
+}
+
+
+@pytest.mark.parametrize("nested", NESTINGS.values(), ids=NESTINGS)
+def test_nesting_stops_at_32_levels(tmp_path, nested):
+    (tmp_path / "s.toml").write_text(nested(32))
+    assert list(read_toml(tmp_path / "s.toml")) == ["a"]
+    for levels in (33, 200_000):
+        (tmp_path / "s.toml").write_text(nested(levels))
+        with pytest.raises(SalcheckError, match="deeper than the limit, 32 levels"):
+            read_toml(tmp_path / "s.toml")

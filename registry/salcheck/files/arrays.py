@@ -1,10 +1,11 @@
 """NumPy array files."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from salcheck.errors import SalcheckError, suggest
 from salcheck.files.paths import reading
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+MAX_UNPACKED_BYTES = 4 * 2**30
+_USE_NPY = "Save the array with numpy.save: a .npy file is read a batch at a time."
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,12 @@ def open_array(path: Path, entry: str | None, usual_names: Sequence[str] = ()) -
             if isinstance(stored, np.ndarray):
                 return MappedArray(path, as_array(stored).shape, stored.dtype)
             with stored:
-                return as_array(stored[_choose(stored.files, entry, usual_names, path.name)])
-    except (ValueError, EOFError, BadZipFile) as error:
+                name = _choose(stored.files, entry, usual_names, path.name)
+                _check_unpacked_size(stored.zip, name, path.name)
+                return as_array(stored[name])
+    except MemoryError:
+        raise SalcheckError(f"{path.name} does not fit into memory. {_USE_NPY}") from None
+    except (ValueError, EOFError, BadZipFile, zlib.error) as error:
         raise SalcheckError(
             f"{path.name} is damaged or holds Python objects, which salcheck never unpickles. "
             "Save an array of numbers or strings: numpy.save(file, array, allow_pickle=False)."
@@ -66,10 +73,19 @@ def _choose(names: list[str], entry: str | None, usual_names: Sequence[str], fil
     return usual[0]
 
 
+def _check_unpacked_size(archive: ZipFile, name: str, file: str) -> None:
+    size = max(m.file_size for m in archive.infolist() if m.filename in (name, f"{name}.npy"))
+    if size > MAX_UNPACKED_BYTES:
+        raise SalcheckError(
+            f"the array {name!r} in {file} unpacks to {size:,} bytes, and the limit is "
+            f"{MAX_UNPACKED_BYTES:,}. {_USE_NPY}"
+        )
+
+
 def as_array(values: Any) -> NDArray[Any]:
     """A tensor, a list or a column as an array with a row for each sample."""
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
+        values = values.as_subclass(torch.Tensor).detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     try:
         array = np.asarray(values)

@@ -125,7 +125,7 @@ def _choose_rows(
 
     with located("data.limit"):
         if labels is None and isinstance(source.inputs, Items):
-            targets = getattr(source.inputs.dataset, "targets", None)
+            targets = source.inputs.attribute("targets")
             if targets is not None and len(targets) == metadata.count:
                 labels = column_of_values(targets)
             else:

@@ -1,6 +1,7 @@
 """Calls to the user's own functions and classes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,26 @@ def call_factory(reference: str, arguments: Mapping[str, Any], base: Path) -> An
         raise SalcheckError(
             f"{reference} is a {type(factory).__name__}; name a function or a class."
         )
+    with user_code(f"calling {reference} failed"):
+        try:
+            return factory(**arguments)
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise SalcheckError(
+                f"{describe(error)}. Keyword arguments go in `arguments = {{ name = value }}`."
+            ) from error
+
+
+@contextmanager
+def user_code(place: str) -> Iterator[None]:
+    """Whatever stops the user's code, even sys.exit(), becomes an error that starts with `place`."""
     try:
-        return factory(**arguments)
-    except (Exception, SystemExit) as error:
-        at_the_call = isinstance(error, TypeError) and "argument" in str(error)
-        hint = " Keyword arguments go in `arguments = { name = value }`." if at_the_call else ""
-        raise SalcheckError(f"calling {reference} failed: {describe(error)}.{hint}") from error
+        yield
+    except SystemExit as error:
+        call = f"sys.exit({'' if error.code is None else repr(error.code)})"
+        raise SalcheckError(
+            f"{place}: it called {call}. Remove that call; a command-line parser can make it too."
+        ) from error
+    except Exception as error:
+        raise SalcheckError(f"{place}: {describe(error)}") from error

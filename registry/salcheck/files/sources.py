@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from salcheck.errors import SalcheckError, describe, located, suggest
+from salcheck.errors import SalcheckError, located, suggest
 from salcheck.files.arrays import ARRAY_SUFFIXES, Array, as_array, open_array
 from salcheck.files.data_table import DataTable
-from salcheck.files.factories import call_factory
+from salcheck.files.factories import call_factory, user_code
 from salcheck.files.features import is_bookkeeping
 from salcheck.files.names import LABEL_NAMES, fold
 from salcheck.files.paths import find_entry
@@ -57,17 +57,21 @@ class Items:
     dataset: Any
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        with user_code("asking the data set for its length failed"):
+            return len(self.dataset)
+
+    def attribute(self, name: str) -> Any:
+        """One that data sets often have, or None."""
+        with user_code(f"asking the data set for its `{name}` failed"):
+            return getattr(self.dataset, name, None)
 
     def __getitem__(self, row: int) -> Any:
         return self.pair(row)[0]
 
     def pair(self, row: int) -> tuple[Any, Any]:
         """An item's input, and its label or None."""
-        try:
+        with user_code(f"reading item {row} failed"):
             item = self.dataset[int(row)]
-        except Exception as error:
-            raise SalcheckError(f"reading item {row} failed: {describe(error)}") from error
         if isinstance(item, Mapping):
             sample, label = (
                 next((item[key] for key in keys if key in item), None)
@@ -148,7 +152,7 @@ def _from_factory(made: Any) -> Source:
         )
     else:
         given["inputs"] = Items(inputs)
-        if isinstance(classes := getattr(inputs, "classes", None), list):
+        if isinstance(classes := given["inputs"].attribute("classes"), list):
             given.setdefault("class_names", classes)
     if given.get("metadata") is not None:
         given["metadata"] = _as_sheet(given["metadata"], "the factory's metadata")

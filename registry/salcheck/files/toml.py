@@ -9,6 +9,11 @@ from salcheck.errors import SalcheckError
 from salcheck.files.paths import reading
 
 MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+
+# Looked for before parsing, whose time grows with the square of a dotted key's length.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[{{,\[])(?:{_KEY_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)
 
 # What a line that does not parse looks like, and how to put it right.
 _HINTS = {
@@ -31,10 +36,27 @@ def read_toml(path: str | Path) -> dict[str, Any]:
                 "Is it the right file?"
             )
         text = Path(path).read_text(encoding="utf-8-sig")
+    too_deep = SalcheckError(
+        f"{path} nests tables or lists deeper than the limit, {MAX_DEPTH} levels. Flatten them."
+    )
+    if _LONG_KEY.search(text):
+        raise too_deep
     try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        contents = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise SalcheckError(f"{path} is not valid TOML: {_explain(error, text)}") from None
+    if _is_deeper(contents, MAX_DEPTH):
+        raise too_deep
+    return contents
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(each, levels - 1) for each in inner)
 
 
 def _explain(error: Exception, text: str) -> str:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from salcheck.digest import raw_bytes
-from salcheck.errors import SalcheckError, describe
+from salcheck.errors import SalcheckError
+from salcheck.files.factories import user_code
 from salcheck.seeding import derive, seeded
 
 Indices = NDArray[np.int64]
@@ -23,9 +24,10 @@ _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
 def as_tensor(values: Any) -> Tensor:
-    """A private copy on the CPU, whatever the strides or byte order of the original."""
+    """A plain, private copy on the CPU, whatever the class, strides or byte order of the original."""
     if isinstance(values, Tensor):
-        return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        plain = values.as_subclass(Tensor).detach()
+        return plain.to("cpu", copy=True, memory_format=torch.contiguous_format)
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise SalcheckError(f"expected numbers, not {type(values).__name__} of {array.dtype}.")
@@ -47,7 +49,8 @@ class Samples:
             )
         self.source: Any = source.to_numpy() if hasattr(source, "to_numpy") else source
         self.name = name
-        self._count = len(source)
+        with user_code(f"{name}: its length"):
+            self._count = len(source)
         if not self._count:
             raise SalcheckError(f"{name}: there are no samples.")
         self._kept: Tensor | None = None
@@ -116,13 +119,10 @@ class Samples:
             return as_tensor(self.source[indices]), []
         rows, labels = [], []
         for index in indices.tolist():
-            try:
-                # Seeded, so that a dataset with random augmentation gives one picture a sample.
-                with seeded("sample", index):
-                    row, label = _unpack(self.source[index])
-                    rows.append(as_tensor(row))
-            except Exception as error:
-                raise SalcheckError(f"{self.name}: sample {index}: {describe(error)}") from error
+            # Seeded, so that a dataset with random augmentation gives one picture a sample.
+            with user_code(f"{self.name}: sample {index}"), seeded("sample", index):
+                row, label = _unpack(self.source[index])
+                rows.append(as_tensor(row))
             if tuple(rows[-1].shape) != (shape := getattr(self, "shape", tuple(rows[0].shape))):
                 raise SalcheckError(
                     f"{self.name}: sample {index} has shape {tuple(rows[-1].shape)}, but the"
