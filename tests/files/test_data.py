@@ -252,3 +252,22 @@ def test_tensor_subclasses_become_plain():
     for read in (as_tensor(tagged), Samples(tagged).read(np.arange(2))):
         assert type(read) is torch.Tensor and torch.equal(read, plain)
     assert as_array(tagged).tolist() == plain.tolist()
+
+
+def test_valid_is_read_apart_from_masks(tmp_path):
+    stored = VALUES.transpose(0, 3, 1, 2)
+    np.savez(tmp_path / "d.npz", x=stored, mask=stored[:, 0] > 0.3, valid=stored[:, 1:2] > 0.6)
+    (tmp_path / "d.py").write_text(
+        "import numpy\ndef make(file):\n    d = numpy.load(file)\n"
+        "    return {'inputs': d['x'], 'masks': d['mask'], 'valid': d['valid']}"
+    )
+    for keys in (
+        {"inputs": "d.npz", "masks": "d.npz", "valid": "d.npz"},
+        {"factory": "d.py:make", "arguments": {"file": str(tmp_path / "d.npz")}},
+    ):
+        data = load(tmp_path, limit=3, **keys)
+        np.testing.assert_array_equal(data.masks, stored[data.ids, 0] > 0.3)
+        np.testing.assert_array_equal(data.valid, stored[data.ids, 1] > 0.6)
+    assert load(tmp_path, inputs="d.npz").valid is None
+    with pytest.raises(SalcheckError, match=r"data\.valid: .*shape \[3, 6, 7\]"):
+        load(tmp_path, inputs="d.npz", valid="d.npz:x")

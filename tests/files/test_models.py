@@ -8,6 +8,7 @@ from torch import nn
 
 from salcheck.errors import SalcheckError
 from salcheck.files.data import DataTable, load_data
+from salcheck.files.hub import Preprocess
 from salcheck.files.models import ModelTable, load_model
 from salcheck.schema import validate
 
@@ -108,3 +109,76 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
     with pytest.raises(SalcheckError, match="never runs"):
         load(tmp_path, hub=".")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def snapshots(tmp_path, monkeypatch):
+    """The folders of two revisions of lab/net in a download cache, with the network off."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    repository, commits = tmp_path / "cache/models--lab--net", {"main": "a" * 40, "v1": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for name, commit in commits.items():
+        (repository / "refs" / name).write_text(commit)
+    return [repository / "snapshots" / commit for commit in commits.values()]
+
+
+def test_a_revision_reaches_weights_and_processor(tmp_path, vit, snapshots):
+    saved, processor = vit
+    for folder, mean in zip(snapshots, (0.5, 0.1), strict=True):
+        nn.init.constant_(saved.classifier.bias, mean)
+        processor.image_mean = [mean] * 3
+        saved.save_pretrained(folder)
+        processor.save_pretrained(folder)
+    loaded = load(tmp_path, hub="lab/net", arguments={"revision": "v1"})
+    assert torch.equal(loaded.model.classifier.bias, saved.classifier.bias)
+    expected = processor(PICTURE, return_tensors="pt")["pixel_values"][0]
+    assert torch.equal(loaded.preprocess(PICTURE), expected)
+    assert load(tmp_path, hub="lab/net").model.classifier.bias.tolist() == [0.5, 0.5]
+
+
+def test_a_revision_reaches_a_timm_model_whose_names_are_a_dict(tmp_path, snapshots):
+    timm = pytest.importorskip("timm")
+    for folder, names in zip(snapshots, (list("xyz"), {2: "c", 0: "a"}), strict=True):
+        saved = timm.create_model("test_resnet", num_classes=3)
+        timm.models._hub.save_for_hf(saved, folder, {"label_names": names}, safe_serialization=True)
+    loaded = load(tmp_path, hub="lab/net", arguments={"revision": "v1"})
+    assert torch.equal(loaded.model.fc.weight, saved.fc.weight)
+    assert loaded.class_names == ["a", "LABEL_1", "c"]
+    with pytest.raises(SalcheckError, match='Write hub = "timm/test_resnet"'):
+        load(tmp_path, hub="test_resnet", arguments={"revision": "v1"})
+
+
+def test_an_image_processor_nested_in_a_processor_is_used(tmp_path, vit):
+    _, processor = vit
+    (tmp_path / "whole/preprocessor_config.json").unlink()
+    (tmp_path / "whole/processor_config.json").write_text("{}")
+    assert load(tmp_path, hub="whole").preprocess is None
+    nested = {"image_processor": json.loads(processor.to_json_string())}
+    (tmp_path / "whole/processor_config.json").write_text(json.dumps(nested))
+    expected = processor(PICTURE, return_tensors="pt")["pixel_values"][0]
+    assert torch.equal(load(tmp_path, hub="whole").preprocess(PICTURE), expected)
+
+
+@pytest.mark.parametrize("hub", ["whole", "timm"])
+def test_a_models_own_preprocessing_keeps_16_bits(tmp_path, vit, hub):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "timm")
+    (tmp_path / "p").mkdir()
+    ramp = np.add.outer(np.arange(40), 2 * np.arange(50))
+    pictures = ramp.astype(np.uint8), (ramp * 257).astype(np.uint16), (ramp * 257 + 50).astype("u2")
+    for index, pixels in enumerate(pictures):
+        Image.fromarray(pixels).save(tmp_path / f"p/{index}.png")
+    loaded = load(tmp_path, hub=hub)
+    shallow, deep, lighter = load_data(DataTable(inputs="p"), tmp_path, loaded).inputs
+    black, white = (loaded.preprocess(Image.new("L", (9, 9), value)) for value in (0, 255))
+    level = (white - black)[0].mean() / 255
+    torch.testing.assert_close(deep, shallow, rtol=0, atol=1.5 * level)
+    torch.testing.assert_close((lighter - deep)[0].mean(), level * 50 / 257, rtol=0.1, atol=0)
+
+
+def test_preprocessing_that_would_cut_to_8_bits_is_refused():
+    preprocess = Preprocess(lambda values: (values * 255).round(), 3)
+    with pytest.raises(SalcheckError, match="would cut it to 8 bits"):
+        preprocess(torch.rand(1, 8, 8))

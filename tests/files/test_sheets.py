@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from salcheck.errors import SalcheckError
 from salcheck.files.data import DataTable, load_data
+from salcheck.schema import validate
 
 CLEAN = "id,split,label,a,b\n7,test,dog,1.5,1200.25\n8,train,ant,0,0\n9,test,cat,-2,4\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -98,3 +100,67 @@ def test_a_file_of_labels_may_have_a_header(tmp_path, text):
         0,
         2,
     ]
+
+
+FRAME = pd.DataFrame({"label": ["chât", "été"], "größe": [1.234, -2.0], "b": [3, 4]})
+
+
+def assert_reads_the_frame(base, name, **keys):
+    data = load_data(validate(DataTable, {"inputs": name, "labels": "label"} | keys), base)
+    np.testing.assert_array_equal(data.inputs, np.float32([[1.234, 3], [-2, 4]]))
+    assert (data.feature_names, data.class_names) == (["größe", "b"], ["chât", "été"])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("t.xlsx", lambda path: FRAME.to_excel(path)),
+        ("t.xlsx", lambda path: FRAME.to_excel(path, index=False, startrow=2, startcol=1)),
+        ("t.xlsx", lambda path: FRAME.assign(b=[" 3,0", "4"]).to_excel(path)),
+        ("t.parquet", lambda path: FRAME.to_parquet(path)),
+        ("t.parquet", lambda path: FRAME.set_index("label").to_parquet(path)),
+        ("t.parquet", lambda path: FRAME.set_axis([9, 4]).convert_dtypes().to_parquet(path)),
+        ("t.parquet", lambda path: FRAME.astype({"label": "category", "b": str}).to_parquet(path)),
+    ],
+)
+def test_workbooks_and_parquet_files(tmp_path, name, write):
+    write(tmp_path / name)
+    assert_reads_the_frame(tmp_path, name)
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
+def test_they_keep_row_numbers_and_name_their_faults(tmp_path, suffix):
+    path = tmp_path / f"t.{suffix}"
+    write = pd.DataFrame.to_excel if suffix == "xlsx" else pd.DataFrame.to_parquet
+    np.save(tmp_path / "x.npy", np.eye(2))
+    write(FRAME[::-1], path)
+    for keys in ({"labels": path.name}, {"metadata": path.name, "labels": "label"}):
+        assert load_data(DataTable(inputs="x.npy", **keys), tmp_path).labels.tolist() == [0, 1]
+    write(FRAME.assign(b=pd.array([3, None], "Int64")), path)
+    with pytest.raises(SalcheckError, match=f"line {2 + (suffix == 'xlsx')}: the column 'b'"):
+        assert_reads_the_frame(tmp_path, path.name)
+    path.write_text(CLEAN)
+    with pytest.raises(SalcheckError, match=f"cannot read t.{suffix} as a .{suffix} file"):
+        assert_reads_the_frame(tmp_path, path.name)
+
+
+def test_one_of_several_worksheets_must_be_named(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        FRAME[::-1].to_excel(book, sheet_name="Old")
+        FRAME.to_excel(book, sheet_name="New")
+    with pytest.raises(SalcheckError, match="worksheets Old, New"):
+        assert_reads_the_frame(tmp_path, "t.xlsx")
+    assert_reads_the_frame(tmp_path, "t.xlsx:New")
+
+
+@pytest.mark.parametrize(("encoding", "separator"), [("Windows-1252", ","), ("utf-16", "\t")])
+def test_other_encodings_are_read_when_named(tmp_path, encoding, separator):
+    FRAME.to_csv(tmp_path / "t.csv", sep=separator, encoding=encoding)
+    with pytest.raises(SalcheckError, match=r'not UTF-8.*encoding = "cp1252"'):
+        assert_reads_the_frame(tmp_path, "t.csv")
+    with pytest.raises(SalcheckError, match="encoding: 'excel' is not a text encoding"):
+        assert_reads_the_frame(tmp_path, "t.csv", encoding="excel")
+    assert_reads_the_frame(tmp_path, "t.csv", encoding=encoding)
+    keys = {"inputs": "x.npy", "labels": "t.csv", "encoding": encoding}
+    np.save(tmp_path / "x.npy", np.eye(2))
+    assert load_data(DataTable(**keys), tmp_path).class_names == ["chât", "été"]

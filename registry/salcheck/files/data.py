@@ -1,6 +1,6 @@
 """The samples that a suite's [data] table describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from salcheck.errors import SalcheckError, located
-from salcheck.files.arrays import Array, as_array, open_array
+from salcheck.files.arrays import as_array, open_array
 from salcheck.files.data_table import DataTable
-from salcheck.files.features import feature_columns, read_features
-from salcheck.files.inputs import input_reader
+from salcheck.files.features import feature_columns, read_features, training_order
+from salcheck.files.groups import check_spelling, refuse_ungrouped_people
+from salcheck.files.inputs import ArrayReader, Samples, input_reader
 from salcheck.files.labels import class_indices, own_class_indices
-from salcheck.files.masks import MaskReader, open_masks
+from salcheck.files.masks import load_masks
 from salcheck.files.metadata import Column, Metadata, column_of_values, label_column
 from salcheck.files.models import LoadedModel
 from salcheck.files.paths import find_entry
@@ -23,7 +24,7 @@ from salcheck.files.probe import Probe
 from salcheck.files.rows import LazyRows, Rows, held_or_streamed
 from salcheck.files.selection import in_split, split_names, spread
 from salcheck.files.sheets import Sheet
-from salcheck.files.sources import Folder, Items, Source, open_source
+from salcheck.files.sources import Items, Source, open_source
 
 __all__ = ["DataTable", "LoadedData", "groups_by_split", "load_data"]
 
@@ -38,6 +39,7 @@ class LoadedData:
     labels: NDArray[np.int64] | None
     groups: NDArray[np.str_] | None
     masks: Tensor | LazyRows | None
+    valid: Tensor | LazyRows | None
     extra_inputs: dict[str, Tensor]
     ids: Rows
     names: list[str] | None
@@ -46,9 +48,16 @@ class LoadedData:
 
 
 def load_data(
-    table: DataTable, base: Path, model: LoadedModel | None = None, seed: int = 0
+    table: DataTable,
+    base: Path,
+    model: LoadedModel | None = None,
+    seed: int = 0,
+    explained: DataTable | None = None,
 ) -> LoadedData:
-    """Choose and read the samples. The model settles layout, channels and class order."""
+    """Choose and read the samples. The model settles layout, channels and class order.
+
+    Training data gets its features in the order of the `explained` samples.
+    """
     source = open_source(table, base)
     metadata = Metadata(source, table, base)
     with located("data.labels"):
@@ -56,17 +65,24 @@ def load_data(
     with located("data.group"):
         groups = metadata.column(table.group, _GROUP_NAMES) if table.group else None
     rows = _choose_rows(table, metadata, labels, groups, seed)
+    if table.group is None:
+        with located("data.group"):
+            refuse_ungrouped_people(metadata, labels, rows)
     extra_inputs = _extra_inputs(table, metadata, rows)
     probe = Probe(model.model if model else None, extra_inputs)
 
     with located("data.factory" if table.factory else "data.inputs"):
         samples, feature_names = _samples(source, table, rows)
         read = input_reader(samples, rows, table, model.preprocess if model else None, probe)
+        if explained and feature_names and isinstance(read, ArrayReader):
+            wanted = _feature_names(explained, base)
+            if wanted and (order := training_order(feature_names, wanted)):
+                read, feature_names = replace(read, feature_order=order), wanted
         inputs = held_or_streamed(read, rows)
         shape = tuple(inputs[0].shape)
-    with located("data.masks"):
-        stored = open_masks(table.masks, metadata, rows)
-        masks = None if stored is None else held_or_streamed(MaskReader(stored, read, shape), rows)
+    masks, valid = (
+        load_masks(key, table, metadata, rows, read, shape) for key in ("masks", "valid")
+    )
     with located("data.labels"):
         indices = None
         class_names = table.classes or (model.class_names if model else None)
@@ -82,6 +98,7 @@ def load_data(
         labels=indices,
         groups=groups.values[rows].astype(str) if groups else None,
         masks=masks,
+        valid=valid,
         extra_inputs=extra_inputs,
         ids=rows,
         names=[source.names[row] for row in rows] if source.names else None,
@@ -100,6 +117,7 @@ def groups_by_split(table: DataTable, base: Path) -> dict[str, set[str]]:
     rows = metadata.described()
     with located("data.group"):
         groups = metadata.column(table.group, _GROUP_NAMES).values[rows]
+        check_spelling(groups)
     splits = split_names(metadata.column("split").values[rows])
     return {split: set(groups[splits == split]) - {""} for split in dict.fromkeys(splits) if split}
 
@@ -115,7 +133,7 @@ def _choose_rows(
             rows = in_split(rows, metadata.column("split").values, table.split)
     if groups:
         with located("data.group"):
-            groups.filled(rows, source, "group")
+            check_spelling(groups.filled(rows, source, "group"))
     if table.limit is None or len(rows) <= table.limit:
         return rows
 
@@ -144,18 +162,26 @@ def _labels_of_items(source: Source, rows: Rows) -> Column | None:
     return Column(values)
 
 
-def _samples(
-    source: Source, table: DataTable, rows: Rows
-) -> tuple[Array | Folder | Items, list[str] | None]:
+def _samples(source: Source, table: DataTable, rows: Rows) -> tuple[Samples, list[str] | None]:
     """The source's samples and the names of its features; a table becomes an array."""
     if not isinstance(sheet := source.inputs, Sheet):
         if given := table.given("features", "ignore", "header", "decimal"):
-            raise SalcheckError(f"`{given[0]}` is for a CSV of features. Remove it.")
+            raise SalcheckError(f"`{given[0]}` is for a table of features. Remove it.")
         return sheet, source.feature_names
     columns = feature_columns(sheet, table)
     values = np.zeros((len(sheet), len(columns)))
     values[rows] = read_features(sheet, columns, rows, table.decimal)
     return values, columns
+
+
+def _feature_names(table: DataTable, base: Path) -> list[str] | None:
+    """Found without choosing or converting a sample, since a plan may have sealed them."""
+    if table.header is False:
+        return None
+    source = open_source(table, base)
+    if isinstance(source.inputs, Sheet):
+        return feature_columns(source.inputs, table)
+    return source.feature_names
 
 
 def _extra_inputs(table: DataTable, metadata: Metadata, rows: Rows) -> dict[str, Tensor]:

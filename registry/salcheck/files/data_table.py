@@ -1,8 +1,9 @@
 """The [data] table of a suite."""
 
+import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from salcheck.files.names import fold
 from salcheck.schema import Table, listed
@@ -16,8 +17,28 @@ def _as_keyword(value: Any) -> Any:
     return fold(value) if isinstance(value, str) else value
 
 
+def _as_group(value: Any) -> Any:
+    if value is not False and not isinstance(name := _as_text(value), str | None):
+        raise ValueError(
+            f"should name a column, or be false if the samples are independent, not {name!r}."
+        )
+    return _as_text(value)
+
+
+def _as_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(
+            f'{name!r} is not a text encoding. Excel writes "cp1252" in Western Europe and the '
+            'Americas, and "utf-16" as Unicode Text.'
+        ) from None
+    return codecs.lookup(name).name
+
+
 Layout = Literal["channels_first", "channels_last", "no_channel"]
 Name = Annotated[str, BeforeValidator(_as_text)]
+Group = Annotated[str | Literal[False] | None, BeforeValidator(_as_group)]
 Names = Annotated[list[Name], BeforeValidator(listed)]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Size = Annotated[list[Count], BeforeValidator(listed), Field(min_length=1, max_length=2)]
@@ -33,15 +54,16 @@ class DataTable(Table):
     classes: Names | None = None
     metadata: str | None = None
     masks: str | None = None
+    valid: str | None = None
     extra_inputs: dict[str, str] = Field(default_factory=dict)
 
     split: Name | None = None
-    group: Name | None = None
+    group: Group = None
     limit: Count | None = None
 
     resize: Size | None = None
     crop: Size | None = None
-    channels: Literal[1, 3] | None = None
+    channels: Count | None = None
     layout: Annotated[Layout, BeforeValidator(_as_keyword)] | None = None
     scale: PositiveFloat | None = None
     mean: Annotated[list[float], BeforeValidator(listed)] | None = None
@@ -51,6 +73,7 @@ class DataTable(Table):
     ignore: Names | None = None
     header: bool | None = None
     decimal: Literal[".", ","] | None = None
+    encoding: Annotated[str, AfterValidator(_as_encoding)] = "utf-8"
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

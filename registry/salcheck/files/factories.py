@@ -29,7 +29,7 @@ def call_factory(reference: str, arguments: Mapping[str, Any], base: Path) -> An
 
 @contextmanager
 def user_code(place: str) -> Iterator[None]:
-    """Whatever stops the user's code, even sys.exit(), becomes an error that starts with `place`."""
+    """Whatever stops the user's code, even sys.exit(), becomes an error at this place."""
     try:
         yield
     except SystemExit as error:

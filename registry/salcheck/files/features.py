@@ -1,27 +1,30 @@
 """The columns of a table that are the model's features, as numbers."""
 
 import re
+from collections import Counter
+from collections.abc import Callable
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from salcheck.errors import SalcheckError
+from salcheck.errors import SalcheckError, suggest
 from salcheck.files.data_table import DataTable
-from salcheck.files.names import LABEL_NAMES, fold
+from salcheck.files.names import LABEL_NAMES, fold, is_unnamed, words
 from salcheck.files.sheets import Sheet
 
 if TYPE_CHECKING:
     from pandas import Series
 
-_NEVER_FEATURES = ("", "index", "id", "split", "unnamed: 0")
+_NEVER_FEATURES = ("index", "id", "split")
 _DOUBTFUL = re.compile(r"(.*_)?(id|idx|index|label|labels|target|split)|group|fold|subject|patient")
 
 
 def is_bookkeeping(column: str, table: DataTable) -> bool:
     """Whether a column says something about the sample, and so is not a feature."""
     claimed = [name for name in (table.labels, table.group) if name]
-    return fold(column) in (*_NEVER_FEATURES, *map(fold, claimed))
+    return is_unnamed(column) or fold(column) in (*_NEVER_FEATURES, *map(fold, claimed))
 
 
 def feature_columns(sheet: Sheet, table: DataTable) -> list[str]:
@@ -34,7 +37,7 @@ def feature_columns(sheet: Sheet, table: DataTable) -> list[str]:
     ignored = [sheet.require(name) for name in table.ignore or []]
     columns = [c for c in sheet.columns if c not in ignored and not is_bookkeeping(c, table)]
     for column in columns:
-        name = fold(re.sub(r"(?<=[a-z])(?=I[dD]$)", "_", column))
+        name = words(column)
         is_coordinate = name == "y" and sheet.find("x") and table.labels
         if _DOUBTFUL.fullmatch(name) or (name in LABEL_NAMES and not is_coordinate):
             raise SalcheckError(
@@ -47,6 +50,30 @@ def feature_columns(sheet: Sheet, table: DataTable) -> list[str]:
     return columns
 
 
+def training_order(training: list[str], explained: list[str]) -> list[int] | None:
+    """For each explained feature, its place among the training features. None if no move is due."""
+    if training == explained:
+        return None
+    spell: Callable[[str], str] = fold if len(set(map(fold, explained))) == len(explained) else str
+    have, need = [spell(name) for name in training], [spell(name) for name in explained]
+    if sorted(have) == sorted(need) and len(set(have)) == len(have):
+        return [have.index(name) for name in need]
+    if any(names == [str(at) for at in range(len(names))] for names in (training, explained)):
+        return None  # pandas numbers the columns that have no names.
+    if missing := [name for name in explained if spell(name) not in have]:
+        raise SalcheckError(
+            f"it lacks the feature {missing[0]!r} of the explained samples. "
+            f"{suggest(missing[0], training)} Give both the same columns."
+        )
+    if extra := [name for name in training if spell(name) not in need]:
+        raise SalcheckError(
+            f"its column {extra[0]!r} is not a feature of the explained samples. Remove it, name "
+            "it as `labels` or `group` in [training], or list the model's `features` in [data]."
+        )
+    twice = Counter(have + need).most_common(1)[0][0]
+    raise SalcheckError(f"two features are named {twice!r}, so they cannot be matched. Rename one.")
+
+
 def read_features(
     sheet: Sheet, columns: list[str], rows: NDArray[np.int64], decimal: str | None
 ) -> NDArray[np.float64]:
@@ -55,9 +82,14 @@ def read_features(
 
     frame = sheet.frame[columns]
     if frame.select_dtypes(exclude=["number", "bool"]).empty:
-        values = frame.iloc[rows].to_numpy(dtype=np.float64)
+        values = frame.iloc[rows].to_numpy(dtype=np.float64, na_value=np.nan)
     else:
-        cells = pd.Series(frame.astype("string").to_numpy().ravel(), dtype="string")
+        # What is stored as a number has no decimal mark to misread.
+        stored = np.full(frame.shape, np.nan)
+        if sheet.separator is None:
+            stored[:] = frame.astype(object).map(lambda x: x if isinstance(x, Real) else np.nan)
+        texts = np.where(np.isnan(stored), frame.astype("string").fillna(""), "")
+        cells = pd.Series(texts.ravel(), dtype="string")
         cells = cells.str.normalize("NFKC").str.replace("\u2212", "-").str.lower()
         decimal = decimal or _decimal_mark(cells, sheet)
         cells = cells.iloc[np.arange(len(cells)).reshape(frame.shape)[rows].ravel()]
@@ -67,6 +99,7 @@ def read_features(
         cells = cells.mask(cells.str.contains(thousands, regex=False), "")
         cells = cells.str.replace(decimal, ".").replace({"true": "1", "false": "0"})
         values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        values = np.where(np.isnan(stored[rows].ravel()), values, stored[rows].ravel())
     numbers: NDArray[np.float64] = values.reshape(len(rows), len(columns))
     for row, column in np.argwhere(~np.isfinite(numbers))[:1]:
         cell = str(frame.iloc[rows[row], column])

@@ -12,15 +12,25 @@ from torch import Tensor
 from salcheck.errors import SalcheckError, located
 from salcheck.files.arrays import Array, as_array
 from salcheck.files.data_table import DataTable, Layout
-from salcheck.files.pictures import PicturePipeline, is_grey, opened, upright_size
+from salcheck.files.folders import Pictures, Volumes
+from salcheck.files.picture_pipeline import (
+    PicturePipeline,
+    Preprocessing,
+    channel_counts,
+    wrong_bands,
+)
+from salcheck.files.pictures import Picture, is_grey, opened, upright_size
 from salcheck.files.probe import Probe
+from salcheck.files.rasters import Raster
 from salcheck.files.rows import Rows, stack
-from salcheck.files.sources import Folder, Items
+from salcheck.files.sources import Items
+from salcheck.files.volumes import volume_shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Preprocess = Callable[["Image"], Tensor]
+Samples = Array | Pictures | Volumes | Items
+Shape = tuple[int, ...]
 
 _ONE_SIZE = "Set resize = [height, width], or both `resize` and `crop`."
 
@@ -29,9 +39,10 @@ _ONE_SIZE = "Set resize = [height, width], or both `resize` and `crop`."
 class ArrayReader:
     """Batches from an array, or from items that are arrays."""
 
-    samples: Array | Items
+    samples: Array | Volumes | Items
     layout: Layout
     table: DataTable
+    feature_order: list[int] | None = None
 
     def __call__(self, rows: Rows) -> Tensor:
         # One copy changes layout, type and byte order, and leaves the source as it was.
@@ -42,7 +53,15 @@ class ArrayReader:
 
     def stored(self, rows: Rows) -> NDArray[Any]:
         """The values as stored, with the channels first."""
-        return _channels_first(_take(self.samples, rows), self.layout)
+        batch = _channels_first(_take(self.samples, rows), self.layout)
+        if (order := self.feature_order) is None:
+            return batch
+        if batch.shape[1:].count(len(order)) != 1:
+            raise SalcheckError(
+                f"its {len(order)} features are in another order than the explained ones, and the "
+                f"shape {list(batch.shape[1:])} does not show their axis. Return them in one order."
+            )
+        return batch.take(order, axis=batch.shape.index(len(order), 1))
 
 
 @dataclass(frozen=True)
@@ -62,37 +81,42 @@ class ArrayPictures:
 class PictureReader:
     """Batches from pictures."""
 
-    pictures: Folder | Items | ArrayPictures
+    pictures: Pictures | Items | ArrayPictures
     pipeline: PicturePipeline
     table: DataTable
+    layout: Layout = "channels_first"
 
     def __call__(self, rows: Rows) -> Tensor:
         names = [self.name(row) for row in rows]
         samples = []
         for row, name in zip(rows, names, strict=True):
-            picture = self.pictures[row]
+            picture = self.picture(row)
             with located(f"sample {name}"):
                 samples.append(self.pipeline(picture))
         return _standardized(stack(samples, names, _ONE_SIZE), self.table)
 
+    def picture(self, row: int) -> Picture:
+        picture: Picture = self.pictures[row]
+        return _laid_out(picture, self.layout) if isinstance(picture, Raster) else picture
+
     def name(self, row: int) -> str:
-        return self.pictures.names[row] if isinstance(self.pictures, Folder) else str(row)
+        return self.pictures.names[row] if isinstance(self.pictures, Pictures) else str(row)
 
 
 def input_reader(
-    samples: Array | Folder | Items,
+    samples: Samples,
     rows: Rows,
     table: DataTable,
-    preprocess: Preprocess | None,
+    preprocess: Preprocessing | None,
     probe: Probe,
 ) -> ArrayReader | PictureReader:
     """The reader for these samples. Whatever is in doubt is settled by the model, or refused."""
-    if isinstance(samples, Folder) or (
+    if isinstance(samples, Pictures) or (
         isinstance(samples, Items) and hasattr(samples[rows[0]], "getbands")
     ):
-        if table.layout:
-            raise SalcheckError("`layout` is for arrays, and these are pictures. Remove it.")
         return _picture_reader(samples, rows, table, preprocess, probe)
+    if isinstance(samples, Volumes):
+        _survey_volumes(samples, rows)
     first = _take(samples, rows[:1])
     if first.dtype.kind not in "biuf" or first.ndim < 2 or not first.size:
         raise SalcheckError(
@@ -100,6 +124,7 @@ def input_reader(
             f"{[len(samples), *first.shape[1:]]}."
         )
     may_be_pictures = first.dtype == np.uint8 and first.ndim in (3, 4)
+    may_be_pictures &= not isinstance(samples, Volumes)
     is_raw = first.dtype.kind == "u" or (first.dtype.kind == "i" and first.ndim > 3)
     if is_raw and table.scale is None and not (may_be_pictures and preprocess):
         white = 65535 if first.dtype == np.uint16 else 255
@@ -119,11 +144,11 @@ def input_reader(
             f"`{for_pictures[0]}` is for pictures and uint8 arrays of them, and these samples are "
             f"{first.dtype} shaped {list(first.shape[1:])}. Remove it."
         )
-    return ArrayReader(samples, table.layout or _layout(first, probe), table)
+    return ArrayReader(samples, table.layout or _layout(first.shape[1:], probe.accepts), table)
 
 
-def _take(samples: Array | Items, rows: Rows) -> NDArray[Any]:
-    if isinstance(samples, Items):
+def _take(samples: Array | Volumes | Items, rows: Rows) -> NDArray[Any]:
+    if isinstance(samples, Items | Volumes):
         return as_array([as_array(samples[row]) for row in rows])
     return samples[rows]
 
@@ -134,14 +159,18 @@ def _channels_first(batch: NDArray[Any], layout: Layout) -> NDArray[Any]:
     return batch[:, None] if layout == "no_channel" else batch
 
 
-def _layout(batch: NDArray[Any], probe: Probe) -> Layout:
+def _laid_out(stack: Raster, layout: Layout) -> Raster:
+    return stack.arranged(lambda values: _channels_first(values[None], layout)[0])
+
+
+def _layout(shape: Shape, accepts: Callable[[Shape], bool]) -> Layout:
     """As stored, unless that looks wrong or the model refuses it; then the one layout it takes."""
-    shape = batch.shape[1:]
+    batch = np.broadcast_to(0, (1, *shape))
     looks_last = len(shape) > 2 and shape[-1] <= 4 < shape[0]
-    if not looks_last and probe.accepts(shape):
+    if not looks_last and accepts(shape):
         return "channels_first"
     layouts: list[Layout] = ["channels_first", "channels_last", "no_channel"]
-    accepted = [each for each in layouts if probe.accepts(_channels_first(batch, each).shape[1:])]
+    accepted = [each for each in layouts if accepts(_channels_first(batch, each).shape[1:])]
     if len(accepted) == 1:
         return accepted[0]
     if accepted or looks_last:
@@ -166,10 +195,10 @@ def _unknown_layout(shape: tuple[int, ...]) -> SalcheckError:
 
 
 def _picture_reader(
-    pictures: Folder | Items | ArrayPictures,
+    pictures: Pictures | Items | ArrayPictures,
     rows: Rows,
     table: DataTable,
-    preprocess: Preprocess | None,
+    preprocess: Preprocessing | None,
     probe: Probe,
 ) -> PictureReader:
     if preprocess and not table.given("mean", "std"):
@@ -181,32 +210,84 @@ def _picture_reader(
         pipeline = PicturePipeline(scale=table.scale, preprocess=preprocess)
     else:
         pipeline = PicturePipeline(3, table.resize, table.crop, table.scale)
-    all_grey = _survey(pictures, rows, pipeline)
-    if pipeline.preprocess is None:
-        channels: int | None = table.channels
-        if channels is None:
-            unscaled = table.model_copy(update={"mean": None, "std": None})
-            size = PictureReader(pictures, pipeline, unscaled)(rows[:1]).shape[2:]
-            accepted = [count for count in (1, 3) if probe.accepts((count, *size))]
-            in_colour = not all_grey or len(table.mean or table.std or ()) == 3
-            channels = accepted[0] if len(accepted) == 1 else 3 if in_colour else 1
-        pipeline = replace(pipeline, channels=channels)
-    return PictureReader(pictures, pipeline, table)
+    reader = PictureReader(pictures, pipeline, table)
+    first = reader.picture(rows[0])
+    with located(f"sample {reader.name(rows[0])}"):
+        if isinstance(first, Raster) and first.is_stack:
+            reader = _stack_reader(reader, first, probe)
+        elif table.layout and not isinstance(pictures, ArrayPictures):
+            raise SalcheckError("`layout` is for arrays and stacks, not for pictures. Remove it.")
+    all_grey = _survey(reader, rows)
+    if pipeline.preprocess:
+        return reader
+    with located(f"sample {reader.name(rows[0])}"):
+        channels = table.channels or _channels(reader, reader.picture(rows[0]), all_grey, probe)
+    return replace(reader, pipeline=replace(pipeline, channels=channels))
 
 
-def _survey(pictures: Folder | Items | ArrayPictures, rows: Rows, way: PicturePipeline) -> bool:
+def _stack_reader(reader: PictureReader, first: Raster, probe: Probe) -> PictureReader:
+    """The pages of a TIFF may be bands, the slices of a volume, or the rows of one picture."""
+    if reader.pipeline.preprocess:
+        raise SalcheckError(
+            "it has several pages, and the model's own preprocessing takes one picture. Save "
+            "single pictures, or replace the preprocessing by giving `mean` and `std`."
+        )
+
+    def accepts(shape: Shape) -> bool:
+        try:
+            return probe.accepts(reader.pipeline.framed_shape(shape))
+        except SalcheckError:
+            return False
+
+    return replace(reader, layout=reader.table.layout or _layout(first.shape, accepts))
+
+
+def _channels(reader: PictureReader, first: Picture, all_grey: bool, probe: Probe) -> int:
+    """The number that the model runs on. Where that leaves a choice, grey stays grey."""
+    table, counts = reader.table, channel_counts(first)
+    in_colour = not all_grey or len(table.mean or table.std or ()) == 3
+    if in_colour and counts[:2] == [1, 3]:
+        counts[:2] = 3, 1
+    stored = first.shape[1:] if isinstance(first, Raster) else first.size[::-1]
+    grid = reader.pipeline.framed_shape(stored)
+    accepted = next((count for count in counts if probe.accepts((count, *grid))), None)
+    if accepted is None and (usual := [n for n in (3, 1) if probe.accepts((n, *grid))]):
+        raise wrong_bands(counts[0], f"the model takes {usual[0]}")
+    return accepted or counts[0]
+
+
+def _survey(reader: PictureReader, rows: Rows) -> bool:
     """Whether all are grey. Reads the header of every file, so that a bad one stops the run now."""
-    if not isinstance(pictures, Folder):
+    pictures, way = reader.pictures, reader.pipeline
+    if not isinstance(pictures, Pictures):
         return is_grey(pictures[rows[0]])
-    all_grey, sizes = True, {}
+    all_grey, sizes, depths = True, {}, {}
     for row in rows:
         with opened(pictures.path / pictures.names[row]) as picture:
+            pages: Shape = ()
+            if isinstance(picture, Raster) and picture.is_stack:
+                picture = _laid_out(picture, reader.layout)
+                pages = picture.shape[:-2]
             all_grey &= is_grey(picture)
-            sizes[way.resized(*upright_size(picture))] = pictures.names[row]
+            sizes[way.resized(*upright_size(picture))] = depths[pages] = pictures.names[row]
+    if len(depths) > 1:
+        first, second, *_ = depths.values()
+        raise SalcheckError(
+            f"{first} and {second} differ in their number of pages. Give all the same."
+        )
     if len(sizes) > 1 and not (way.preprocess or way.crop):
         first, second, *_ = sizes.values()
         raise SalcheckError(f"{first} and {second} differ in size. {_ONE_SIZE}")
     return all_grey
+
+
+def _survey_volumes(volumes: Volumes, rows: Rows) -> None:
+    names = {volume_shape(volumes.path / volumes.names[row]): volumes.names[row] for row in rows}
+    if len(names) > 1:
+        first, second, *_ = (f"{name} has the shape {list(shape)}" for shape, name in names.items())
+        raise SalcheckError(
+            f"{first}, but {second}. Resample them to one shape, or do so in a `factory`."
+        )
 
 
 def _standardized(batch: Tensor, table: DataTable) -> Tensor:

@@ -1,27 +1,30 @@
-"""Foreground masks, on the grid of the inputs."""
+"""Boolean masks, of the foreground or of the positions that count, on the grid of the inputs."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from salcheck.errors import SalcheckError
+from salcheck.errors import SalcheckError, located
 from salcheck.files.arrays import Array, as_array, open_array
+from salcheck.files.data_table import DataTable
+from salcheck.files.file_names import FileNames, without_suffix
+from salcheck.files.folders import Volumes, open_folder
 from salcheck.files.inputs import ArrayReader, PictureReader
-from salcheck.files.metadata import FileNames, Metadata
+from salcheck.files.metadata import Metadata
 from salcheck.files.paths import find_entry
-from salcheck.files.pictures import is_grey, list_pictures, open_picture
-from salcheck.files.rows import Rows
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from salcheck.files.pictures import Picture, is_grey, open_picture
+from salcheck.files.rasters import Raster
+from salcheck.files.rows import LazyRows, Rows, held_or_streamed
+from salcheck.files.volumes import is_volume, read_volume, volume_orientation
 
 # Data sets put these after a picture's name to name its mask.
-_ENDINGS = ("", "_mask", "_segmentation", "_seg")
+_ENDINGS = ("", "_mask", "_segmentation", "_seg", "_valid")
+_ARRAY_NAMES = {"masks": ("masks", "mask"), "valid": ("valid",)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class MaskFiles:
 
     def __getitem__(self, row: int) -> NDArray[np.bool_]:
         path = self.paths[row]
+        if is_volume(path.name):
+            return read_volume(path) > 0.5
         return _foreground(open_picture(path), lossy=path.suffix.lower() in (".jpg", ".jpeg"))
 
 
@@ -63,11 +68,11 @@ class MaskReader:
             mask = mask[0] if len(mask) == 1 else mask[..., 0] if mask.shape[-1] == 1 else mask
         name, expected = str(row), grid
         if isinstance(self.inputs, PictureReader):
-            from PIL import Image
-
-            name, expected = self.inputs.name(row), self.inputs.pictures[row].size[::-1]
+            picture = self.inputs.picture(row)
+            name = self.inputs.name(row)
+            expected = picture.shape[1:] if isinstance(picture, Raster) else picture.size[::-1]
             if mask.shape == expected:
-                return self.inputs.pipeline.mask(Image.fromarray(mask.astype(np.uint8) * 255))
+                return self.inputs.pipeline.mask(mask)
         if mask.shape != grid:
             raise SalcheckError(
                 f"the mask of sample {name} has the shape {list(mask.shape)}, but should have "
@@ -76,27 +81,56 @@ class MaskReader:
         return torch.from_numpy(mask)
 
 
-def open_masks(name: str | None, metadata: Metadata, rows: Rows) -> Array | MaskFiles | None:
-    """The masks that the table names, or else those that came with the source."""
-    source = metadata.source
-    if name is None and source.masks is None:
+def load_masks(
+    key: str,
+    table: DataTable,
+    metadata: Metadata,
+    rows: Rows,
+    inputs: ArrayReader | PictureReader,
+    shape: tuple[int, ...],
+) -> Tensor | LazyRows | None:
+    """`masks` or `valid`: what the table names, or else what came with the source."""
+    name, own = getattr(table, key), getattr(metadata.source, key)
+    if name is None and own is None:
         return None
-    masks: Array
-    if name is None:
-        masks = as_array(source.masks)
+    with located(f"data.{key}"):
+        masks = as_array(own) if name is None else _open(name, key, metadata, rows)
+        if not isinstance(masks, MaskFiles):
+            metadata.check_length(masks, name or f"the factory's {key!r}")
+        return held_or_streamed(MaskReader(masks, inputs, shape), rows)
+
+
+def _open(name: str, key: str, metadata: Metadata, rows: Rows) -> Array | MaskFiles:
+    path, entry = find_entry(name, metadata.base)
+    names, inputs = metadata.source.names, metadata.source.inputs
+    if is_volume(path.name):
+        if metadata.count > 1:
+            raise SalcheckError(f"{path.name} is one mask. Name a folder with one for each sample.")
+        files = MaskFiles({0: path})
+    elif not path.is_dir():
+        return open_array(path, entry, _ARRAY_NAMES[key])
+    elif names is None:
+        raise SalcheckError("these inputs have no file names to match. Use a .npy file.")
     else:
-        path, entry = find_entry(name, metadata.base)
-        if path.is_dir():
-            if source.names is None:
-                raise SalcheckError("these inputs have no file names to match. Use a .npy file.")
-            return _match(source.names, rows, path)
-        masks = open_array(path, entry, ("masks", "mask"))
-    metadata.check_length(masks, name or "the factory's 'masks'")
-    return masks
+        folder = open_folder(path, volumes_first=isinstance(inputs, Volumes))
+        files = _match(names, rows, FileNames(folder.names), path)
+    if isinstance(inputs, Volumes):
+        for row, mask in files.paths.items():
+            _check_orientation(mask, inputs.path / inputs.names[row])
+    return files
 
 
-def _match(names: list[str], rows: Rows, folder: Path) -> MaskFiles:
-    files = FileNames(list_pictures(folder))
+def _check_orientation(mask: Path, volume: Path) -> None:
+    """Turning the mask would be a guess: many are saved with a made-up affine."""
+    if is_volume(mask.name) and volume_orientation(mask) != volume_orientation(volume):
+        raise SalcheckError(
+            f"the axes of the mask {mask.name} point to {volume_orientation(mask)}, but those of "
+            f"{volume.name} to {volume_orientation(volume)}. Save the mask on its volume's grid, "
+            "with the same affine."
+        )
+
+
+def _match(names: list[str], rows: Rows, files: FileNames, folder: Path) -> MaskFiles:
     owners: dict[Path, int] = {}
     for row in rows:
         path = _mask_file(names[row], files, folder)
@@ -109,19 +143,28 @@ def _match(names: list[str], rows: Rows, folder: Path) -> MaskFiles:
 
 
 def _mask_file(picture: str, files: FileNames, folder: Path) -> Path:
-    stem = picture.rpartition(".")[0] or picture
+    stem = without_suffix(picture) if is_volume(picture) else picture.rpartition(".")[0] or picture
     for ending in _ENDINGS:
         if found := files.matches(stem + ending):
             if len(found) > 1:
                 first, second = (files.names[row] for row in found[:2])
                 raise SalcheckError(f"the mask of {picture} may be {first} or {second}. Keep one.")
             return folder / files.names[found[0]]
-    raise SalcheckError(f"{picture} has no mask: {folder} lacks {stem}.png. Add it.")
+    lacking = picture if is_volume(picture) else f"{stem}.png"
+    raise SalcheckError(f"{picture} has no mask: {folder} lacks {lacking}. Add it.")
 
 
-def _foreground(picture: "Image", lossy: bool) -> NDArray[np.bool_]:
+def _foreground(picture: Picture, lossy: bool) -> NDArray[np.bool_]:
     """What is opaque in a cut-out; otherwise what is not black, or not palette entry 0."""
-    values: NDArray[Any] = np.asarray(picture)
+    values: NDArray[Any]
+    if isinstance(picture, Raster):
+        values = picture.read()
+        if picture.has_alpha and np.ptp(values[-1]):
+            values = values[-1] - values[-1].max() / 2
+        elif not picture.is_stack:
+            values = values[: picture.bands].max(0)
+        return values > 0
+    values = np.asarray(picture)
     if picture.mode in ("RGBA", "LA") and np.ptp(values[..., -1]):
         return values[..., -1] > 127
     if values.ndim == 3:

@@ -1,9 +1,8 @@
 """The [model] table of a suite, and the model that it describes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor, nn
@@ -13,10 +12,8 @@ from salcheck.files.checkpoints import fit_state_dict, read_weights, stored_stat
 from salcheck.files.factories import call_factory
 from salcheck.files.hub import load_from_hub, under_current_names
 from salcheck.files.paths import find_entry
+from salcheck.files.picture_pipeline import Preprocessing
 from salcheck.schema import Table
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 class ModelTable(Table):
@@ -42,7 +39,7 @@ class LoadedModel:
     """A model, with the preprocessing and the class names that came with it."""
 
     model: nn.Module
-    preprocess: Callable[["Image"], Tensor] | None = None
+    preprocess: Preprocessing | None = None
     class_names: list[str] | None = None
 
 

@@ -12,6 +12,16 @@ def fold(name: object) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", text)
 
 
+def words(column: str) -> str:
+    """As `fold`, and `sceneId` is `scene_id` too."""
+    return fold(re.sub(r"(?<=[a-z])(?=I[dD]$)", "_", column))
+
+
+def is_unnamed(column: str) -> bool:
+    """Whether this is pandas' index, as it is saved once or after being read and saved again."""
+    return bool(re.fullmatch(r"(unnamed: 0(\.\d+)?)?", fold(column)))
+
+
 def is_number(text: str) -> bool:
     """Whether this is a number, with a decimal point or a decimal comma."""
     return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text))

@@ -43,11 +43,13 @@ def find_entry(name: str | Path, base: Path) -> tuple[Path, str | None]:
 
 
 @contextmanager
-def reading(path: str | Path) -> Iterator[None]:
+def reading(
+    path: str | Path, remedy: str = "Save it again as UTF-8.", encoding: str = "utf-8"
+) -> Iterator[None]:
     """Turn the system's refusal to read a file into an error for users."""
     try:
         yield
     except OSError as error:
         raise SalcheckError(f"cannot read {path}: {error.strerror or error}.") from error
-    except UnicodeDecodeError as error:
-        raise SalcheckError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    except UnicodeError as error:
+        raise SalcheckError(f"{path} is not {encoding.upper()} text. {remedy}") from error

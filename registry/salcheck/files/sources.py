@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,13 +15,13 @@ from salcheck.files.arrays import ARRAY_SUFFIXES, Array, as_array, open_array
 from salcheck.files.data_table import DataTable
 from salcheck.files.factories import call_factory, user_code
 from salcheck.files.features import is_bookkeeping
+from salcheck.files.folders import Folder, Pictures, Volumes, open_folder
 from salcheck.files.names import LABEL_NAMES, fold
 from salcheck.files.paths import find_entry
-from salcheck.files.pictures import list_pictures, open_picture
-from salcheck.files.sheets import SHEET_SUFFIXES, Sheet, read_sheet
+from salcheck.files.sheets import TABLE_SUFFIXES, Sheet, as_sheet, read_sheet
+from salcheck.files.volumes import is_volume
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+__all__ = ["Folder", "Items", "Source", "open_source"]
 
 _INPUT_NAMES = (
     "inputs",
@@ -34,20 +35,6 @@ _INPUT_NAMES = (
     "data",
 )
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
-
-
-@dataclass(frozen=True)
-class Folder:
-    """Picture files."""
-
-    path: Path
-    names: list[str]
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, row: int) -> "Image":
-        return open_picture(self.path / self.names[row])
 
 
 @dataclass(frozen=True)
@@ -89,9 +76,10 @@ class Items:
 class Source:
     """The samples and what came with them. A factory's mapping has these keys."""
 
-    inputs: Array | Folder | Items | Sheet
+    inputs: Array | Pictures | Volumes | Items | Sheet
     labels: Any = None
     masks: Any = None
+    valid: Any = None
     metadata: Sheet | None = None
     extra_inputs: dict[str, Any] = field(default_factory=dict)
     names: list[str] | None = None
@@ -108,24 +96,27 @@ def open_source(table: DataTable, base: Path) -> Source:
         path, entry = find_entry(str(table.inputs), base)
         if path.is_dir():
             return _from_folder(path, table, base)
-        if path.suffix.lower() in SHEET_SUFFIXES:
-            return Source(read_sheet(path, table.header, lambda name: is_bookkeeping(name, table)))
+        if is_volume(path.name):
+            return Source(Volumes(path.parent, [path.name]), names=[path.name])
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            is_text = partial(is_bookkeeping, table=table)
+            return Source(read_sheet(path, table.encoding, entry, table.header, is_text))
         if path.suffix.lower() in ARRAY_SUFFIXES:
             return Source(open_array(path, entry, _INPUT_NAMES))
         raise SalcheckError(
-            f"{path.name} is not a .npy, .npz or .csv file, nor a folder of pictures. Convert it, "
-            "or read it in a function of yours and name that as `factory`."
+            f"{path.name} is not a .npy, .npz, .csv, .xlsx, .parquet or NIfTI file, nor a folder "
+            "of pictures. Convert it, or read it in a function of yours and name that as `factory`."
         )
 
 
 def _from_folder(path: Path, table: DataTable, base: Path) -> Source:
     """The folders above a picture are its split, if they are named like splits, then its class."""
-    names = list_pictures(path, without=find_entry(table.masks, base)[0] if table.masks else None)
-    source = Source(Folder(path, names), names=names)
-    folders = [name.split("/")[:-1] for name in names]
+    folder = open_folder(path, [find_entry(n, base)[0] for n in (table.masks, table.valid) if n])
+    source = Source(folder, names=folder.names)
+    folders = [name.split("/")[:-1] for name in folder.names]
     tops = {fold(each[0]) for each in folders if each}
     if all(folders) and tops & _SPLIT_NAMES and all(t.split("_")[0] in _SPLIT_NAMES for t in tops):
-        source.metadata = _as_sheet({"split": [each.pop(0) for each in folders]}, path.name)
+        source.metadata = as_sheet({"split": [each.pop(0) for each in folders]}, path.name)
     if any(folders) and not table.labels:
         source.labels = [each[0] if each else "" for each in folders]
     return source
@@ -142,7 +133,7 @@ def _from_factory(made: Any) -> Source:
     inputs = given.get("inputs")
     inputs = inputs.dataset if isinstance(inputs, DataLoader) else inputs
     if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
-        given["inputs"] = _as_sheet(inputs, "the factory's table")
+        given["inputs"] = as_sheet(inputs, "the factory's table")
     elif isinstance(inputs, Tensor | np.ndarray):
         given["inputs"] = as_array(inputs)
     elif isinstance(inputs, IterableDataset | str) or not hasattr(inputs, "__len__"):
@@ -155,15 +146,8 @@ def _from_factory(made: Any) -> Source:
         if isinstance(classes := given["inputs"].attribute("classes"), list):
             given.setdefault("class_names", classes)
     if given.get("metadata") is not None:
-        given["metadata"] = _as_sheet(given["metadata"], "the factory's metadata")
+        given["metadata"] = as_sheet(given["metadata"], "the factory's metadata")
     for key in ("names", "class_names", "feature_names"):
         if given.get(key) is not None:
             given[key] = [str(name) for name in given[key]]
     return Source(**given)
-
-
-def _as_sheet(columns: Any, origin: str) -> Sheet:
-    import pandas as pd
-
-    frame = pd.DataFrame(columns).rename(columns=str)
-    return Sheet(frame.set_axis(range(1, len(frame) + 1)), origin)

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, PositiveInt
 
 from salcheck.errors import SalcheckError, located, suggest
 from salcheck.files.data import DataTable, LoadedData, load_data
+from salcheck.files.data_table import Group
 from salcheck.files.models import LoadedModel, ModelTable, load_model
 from salcheck.files.paths import expanded, reading
 from salcheck.files.toml import read_toml
@@ -36,7 +37,7 @@ class TrainingTable(Recipe):
     labels: str | None = None
     metadata: str | None = None
     extra_inputs: dict[str, str] | None = None
-    group: str | None = None
+    group: Group = None
     fit: str | None = None
     checkpoints: Annotated[list[str], BeforeValidator(listed)] = []
 
@@ -95,10 +96,10 @@ class SuiteFile:
         with seeded(self.keys.seed, "model"):
             return load_model(self.keys.model, self.base)
 
-    def load(self, table: DataTable) -> LoadedData:
+    def load(self, table: DataTable, explained: DataTable | None = None) -> LoadedData:
         model = self.model
         with seeded(self.keys.seed, "data"):
-            return load_data(table, self.base, model, self.keys.seed)
+            return load_data(table, self.base, model, self.keys.seed, explained)
 
     def refuse_ablation(self) -> None:
         if self.keys.ablation:
@@ -137,13 +138,18 @@ class SuiteFile:
         own = table.model_dump(include={*_SOURCE_KEYS, "split", "limit"}, exclude_none=True)
         if checkpoints and not own:
             return Training(checkpoints=checkpoints)
-        inherited = self.keys.data.model_dump(exclude_unset=True, exclude={"limit", "masks"})
+        inherited = self.keys.data.model_dump(
+            exclude_unset=True, exclude={"limit", "masks", "valid"}
+        )
         if table.inputs or table.factory:
             inherited = {k: v for k, v in inherited.items() if k not in (*_SOURCE_KEYS, "split")}
         elif self.keys.data.split:
             inherited["split"] = "train"
+        # No interval is taken over training samples, so they need no `group`.
+        keys = {"group": False} | inherited | own
+        elsewhere = table.inputs or table.factory or table.arguments is not None
         with located("training"):
-            loaded = self.load(validate(DataTable, inherited | own))
+            loaded = self.load(validate(DataTable, keys), self.keys.data if elsewhere else None)
         with located("training.fit"):
             fit = import_object(table.fit, self.base) if table.fit else None
         return Training(

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from salcheck.digest import raw_bytes
-from salcheck.errors import SalcheckError
+from salcheck.errors import SalcheckError, located
 from salcheck.files.factories import user_code
+from salcheck.files.groups import check_spelling
 from salcheck.seeding import derive, seeded
 
 Indices = NDArray[np.int64]
@@ -24,7 +25,7 @@ _LABEL_KEYS = ("labels", "label", "target", "y")
 
 
 def as_tensor(values: Any) -> Tensor:
-    """A plain, private copy on the CPU, whatever the class, strides or byte order of the original."""
+    """A plain, private copy on the CPU, whatever the class, strides or byte order."""
     if isinstance(values, Tensor):
         plain = values.as_subclass(Tensor).detach()
         return plain.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -164,6 +165,8 @@ def group_codes(values: Any, count: int, name: str = "groups") -> Indices:
     for index, value in enumerate(listed):
         if value is None or str(value) in ("nan", "<NA>", "NaT"):
             raise SalcheckError(f"{name}: sample {index} has no group.")
+    with located(name):
+        check_spelling(listed)
     return np.array([codes.setdefault(value, len(codes)) for value in listed])
 
 
