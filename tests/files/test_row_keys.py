@@ -105,6 +105,7 @@ def test_a_file_of_labels_is_matched_by_the_ids_of_the_metadata(tmp_path):
     ("described", "features", "message"),
     [
         (LABELS.iloc[[2, 5]], None, "from 0 or from 1"),
+        (LABELS.set_axis([5, 2, None, 0, 3, 6, 1, 4]), None, "line 4: .*row numbers, but here ''"),
         (LABELS.iloc[:5], None, "does not show which are left out"),
         (LABELS.assign(id=SHUFFLED), None, "unnamed first column and the column 'id'.*disagree"),
         (LABELS, WHOLE.iloc[SHUFFLED], "same row numbers in another order"),

@@ -90,7 +90,14 @@ def test_group_names_are_not_read_as_numbers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["1\n0\n2\n", "digit\n1\n0\n2\n", "b\na\nc\n", "index,Label\n2,2\n0,1\n1,0\n"]
+    "text",
+    [
+        "1\n0\n2\n",
+        "digit\n1\n0\n2\n",
+        "March export\n\nLabel\n1\n0\n2\n",
+        "b\na\nc\n",
+        "index,Label\n2,2\n0,1\n1,0\n",
+    ],
 )
 def test_a_file_of_labels_may_have_a_header(tmp_path, text):
     np.save(tmp_path / "x.npy", np.zeros((3, 2)))

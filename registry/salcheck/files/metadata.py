@@ -85,7 +85,7 @@ class Metadata:
                 f'there is no table with a column {name!r}. Add metadata = "metadata.csv".'
             )
         origins = " or ".join(sheet.origin for sheet, _ in self.sheets)
-        known = [column for sheet, _ in self.sheets for column in sheet.columns]
+        known = [column for sheet, _ in self.sheets for column in sheet.columns if column]
         raise SalcheckError(f"there is no column {name!r} in {origins}. {suggest(name, known)}")
 
     def check_length(self, rows: Sized, origin: str, in_file_order: bool = True) -> None:
@@ -115,9 +115,10 @@ class Metadata:
         bare = read_sheet(path, self.encoding, header=False)
         if entry is None and len(bare.columns) == 1:
             values = bare.text(bare.columns[0])
+            above, headers = max(1, len(values) - self.count), set(usual_names) - {"y"}
             is_extra = len(values) == self.count + 1 and not is_number(values[0])
-            if is_extra or fold(values[0]) in set(usual_names) - {"y"}:
-                bare.frame = bare.frame.iloc[1:]
+            if is_extra or fold(values[above - 1]) in headers:
+                bare.frame = bare.frame.iloc[above:]
             self.check_length(bare, path.name)
             return column_of(bare, bare.columns[0], np.arange(self.count))
         sheet = read_sheet(path, self.encoding)

@@ -116,12 +116,20 @@ def _row_numbers(sheet: Sheet, column: str, count: int) -> Rows | None:
     """The column, counted from 0. None unless it holds distinct rows of the inputs."""
     numbers = [whole_number(cell) for cell in sheet.text(column)]
     distinct = {number for number in numbers if number is not None}
-    if len(distinct) < len(numbers):
+    if len(distinct) + numbers.count(None) < len(numbers) or 2 * len(distinct) <= len(numbers):
         return None
     low, high = min(distinct), max(distinct)
     starts = [start for start in (0, 1) if start <= low and high < start + count]
     if not starts:
         return None
+    if None in numbers:
+        if any(all(n in (None, at + start) for at, n in enumerate(numbers)) for start in starts):
+            return None  # They are in order, so the gaps change nothing.
+        at = numbers.index(None)
+        raise SalcheckError(
+            f"{sheet.place(at)}: {_called(column)} holds row numbers, but here "
+            f"{sheet.text(column)[at]!r}. Correct the cell."
+        )
     if len(numbers) < count:
         short = f"{sheet.origin} has {len(numbers)} rows for {count} samples, and {_called(column)}"
         if low <= 1 and high - low + 1 == len(numbers) and high < count:
