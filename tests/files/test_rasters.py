@@ -116,6 +116,8 @@ def test_channels_of_a_hyperstack_come_first(folder):
     values = BANDS.reshape(4, 2, 10, 14)
     tifffile.imwrite(folder / "a.tif", values, imagej=True, metadata={"axes": "ZCYX"})
     assert_holds(load(folder, 2, axes=3), values.swapaxes(0, 1) / 65535)
+    with pytest.raises(SalcheckError, match="several pages, but the model takes one picture"):
+        load(folder, 3)
 
 
 @pytest.mark.parametrize(

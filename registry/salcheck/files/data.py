@@ -14,13 +14,14 @@ from salcheck.files.arrays import as_array, open_array
 from salcheck.files.data_table import DataTable
 from salcheck.files.features import feature_columns, read_features, training_order
 from salcheck.files.groups import check_spelling, refuse_ungrouped_people
-from salcheck.files.inputs import ArrayReader, Samples, input_reader
+from salcheck.files.inputs import Samples, input_reader
 from salcheck.files.labels import class_indices, own_class_indices
 from salcheck.files.masks import load_masks
 from salcheck.files.metadata import Column, Metadata, column_of_values, label_column
 from salcheck.files.models import LoadedModel
 from salcheck.files.paths import find_entry
 from salcheck.files.probe import Probe
+from salcheck.files.readers import ArrayReader
 from salcheck.files.rows import LazyRows, Rows, held_or_streamed
 from salcheck.files.selection import in_split, split_names, spread
 from salcheck.files.sheets import Sheet

@@ -14,11 +14,11 @@ from salcheck.files.arrays import Array, as_array, open_array
 from salcheck.files.data_table import DataTable
 from salcheck.files.file_names import FileNames, without_suffix
 from salcheck.files.folders import Volumes, open_folder
-from salcheck.files.inputs import ArrayReader, PictureReader
 from salcheck.files.metadata import Metadata
 from salcheck.files.paths import find_entry
 from salcheck.files.pictures import Picture, is_grey, open_picture
 from salcheck.files.rasters import Raster
+from salcheck.files.readers import ArrayReader, PictureReader
 from salcheck.files.rows import LazyRows, Rows, held_or_streamed
 from salcheck.files.volumes import is_volume, read_volume, volume_orientation
 
