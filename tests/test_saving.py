@@ -16,6 +16,7 @@ import torch
 
 import salcheck
 import zoo
+from salcheck.network.trainer import TRIAL_SEED
 
 FIRST_FORMAT = Path(__file__).parent / "results" / "format-1"
 CALLS = []
@@ -98,7 +99,8 @@ def test_a_damaged_file_is_named_and_running_again_restores_it(tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:300])
     with pytest.raises(salcheck.SalcheckError, match=f"{name} is damaged"):
         salcheck.load(tmp_path)
-    assert rows_explained(out=tmp_path)[0] == 0
+    with pytest.warns(UserWarning, match=f"{name} is not as salcheck wrote it"):
+        assert rows_explained(out=tmp_path)[1].run["reused"]["share"] == 1
     zoo.assert_same_pairs(salcheck.load(tmp_path), first, 0)
 
 
@@ -108,7 +110,7 @@ def test_a_truncated_part_is_detected_and_computed_again(tmp_path, saves_at_once
     part.write_bytes(part.read_bytes()[:-20])
     with pytest.warns(UserWarning, match=part.name):
         rows, second = rows_explained(out=tmp_path, batch_size=2)
-    assert 0 < rows < everything / 2
+    assert 0.5 < second.run["reused"]["share"] < 1 and rows < everything
     zoo.assert_same_pairs(first, second, 0)
 
 
@@ -123,7 +125,8 @@ def test_a_truncated_part_is_detected_and_computed_again(tmp_path, saves_at_once
 def test_a_suite_grows_by_only_what_is_new(tmp_path, growth, new_maps):
     rows_explained(out=tmp_path)
     rows, grown = rows_explained(out=tmp_path, **growth)
-    assert rows == 6 * (new_maps + 1)  # The trained maps are needed again.
+    checking, _ = rows_explained(out=tmp_path, **growth)
+    assert rows - checking == 6 * new_maps
     fresh = rows_explained(**growth)[1]
     pd.testing.assert_frame_equal(grown.summary, fresh.summary)
     pd.testing.assert_frame_equal(grown.agreement, fresh.agreement)
@@ -151,13 +154,13 @@ def test_an_interrupted_run_resumes_at_another_batch_size_with_noise_still_uncha
     with pytest.raises(salcheck.SalcheckError, match="not finished"):
         salcheck.load(tmp_path)
     resumed = zoo.run(out=tmp_path, batch_size=3, **settings)
-    assert sum(CALLS[20:]) < 10 * 12
+    assert 0 < resumed.run["reused"]["share"] < 1
     assert set(resumed.summary.query("explainer == 'noise'")["verdict"]) == {"unchanged"}
     zoo.assert_same_pairs(resumed, zoo.run(**settings), 1e-4)
 
 
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, saves_at_once):
-    write, writes = Path.write_bytes, iter(range(9))
+    write, writes = Path.write_bytes, iter(range(12))
 
     def filling(path, content):
         if next(writes, None) is None:
@@ -168,10 +171,8 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, saves_at_
     with monkeypatch.context() as patch, pytest.raises(salcheck.SalcheckError, match="No space"):
         patch.setattr(Path, "write_bytes", filling)
         rows_explained(out=tmp_path, batch_size=2)
-    (rows, resumed), (everything, fresh) = (
-        rows_explained(out=o, batch_size=2) for o in (tmp_path, None)
-    )
-    assert rows < everything
+    resumed, fresh = (rows_explained(out=o, batch_size=2)[1] for o in (tmp_path, None))
+    assert resumed.run["reused"]["share"] > 0
     zoo.assert_same_pairs(resumed, fresh, 0)
 
 
@@ -287,7 +288,7 @@ def test_a_second_run_aimed_at_the_same_folder_is_told(tmp_path):
 
 def test_retrained_models_are_kept_as_safetensors(tmp_path):
     def fit(model, inputs, labels, seed):
-        CALLS.append(seed)
+        CALLS.extend([seed] * (seed != TRIAL_SEED))
         model.fc.bias.data = labels[:3].float()
 
     def fits(repeats):

@@ -1,6 +1,8 @@
 import os
+import pickle
 import signal
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -92,3 +94,42 @@ def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(tmp_p
         assert_same(run(executor=client.get_executor()), run())
         assert_same(run([fatal_once], executor=executor), run([fatal_once]))
     assert (tmp_path / "killed").exists()
+
+
+def test_a_cluster_without_workers_says_so(monkeypatch):
+    monkeypatch.setattr("salcheck.work.remote.SECONDS_BETWEEN_HEAD_COUNTS", 0.01)
+    quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", silence_logs=50, **quiet) as cluster,
+        dask_cluster(cluster.scheduler_address) as executor,
+        warnings.catch_warnings(),
+        pytest.raises(UserWarning, match="no workers"),
+    ):
+        warnings.filterwarnings("error", "The cluster")
+        run(executor=executor)
+
+
+def test_a_slow_explainers_units_hold_one_variant(monkeypatch):
+    class Counting(ThreadPoolExecutor):
+        def submit(self, function, name, unit, job):
+            sizes.add(len({task.against for task in pickle.loads(unit).tasks}))
+            return super().submit(function, name, unit, job)
+
+    monkeypatch.setattr("salcheck.work.schedule.LONGEST_UNIT_SECONDS", 0)
+    sizes = set()
+    with Counting(1) as executor:
+        assert_same(run([noisy], executor=executor), run([noisy]))
+    assert sizes == {1}
+
+
+def test_a_plugin_may_use_names_that_are_also_special_submodules_of_torch():
+    def one_hot(batch):
+        assert torch.backends.cudnn.enabled
+        chosen = torch.eye(batch.classes)[batch.targets]
+        inputs = batch.inputs.requires_grad_()
+        return torch.autograd.grad(batch.forward(inputs), inputs, chosen)[0]
+
+    with ThreadPoolExecutor(1) as threads:
+        assert_same(
+            run([one_hot], executor=threads), run([{"name": "gradient", "label": "one_hot"}])
+        )

@@ -38,6 +38,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """An error as a reason: ours in their own words, others with their type."""
+    if isinstance(error, SystemExit):
+        return f"SystemExit: it called sys.exit({'' if error.code is None else repr(error.code)})"
     return str(error) if isinstance(error, SalcheckError) else f"{type(error).__name__}: {error}"
 
 

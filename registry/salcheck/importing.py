@@ -3,12 +3,18 @@
 import hashlib
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from salcheck.errors import SalcheckError, describe, suggest
+from salcheck.sources import file_of, is_own_file
+
+# For each folder, the modules that were imported from it, with the text that they had then.
+_loaded: dict[Path, dict[str, tuple[ModuleType, bytes | None]]] = {}
 
 
 def import_object(reference: str, base: Path) -> Any:
@@ -19,15 +25,11 @@ def import_object(reference: str, base: Path) -> Any:
     file = (base / source).resolve() if source.endswith(".py") else None
     if file and not file.is_file():
         raise SalcheckError(f"there is no file {file}.")
-    folder = str(file.parent if file else base.resolve())
-    sys.path.insert(0, folder)
     try:
-        importlib.invalidate_caches()
-        module = _run_file(file) if file else importlib.import_module(source)
+        with _modules_of(file.parent if file else base.resolve(), base.resolve()):
+            module = _run_file(file) if file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise SalcheckError(f"importing {source} failed: {describe(error)}") from error
-    finally:
-        sys.path.remove(folder)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -35,8 +37,83 @@ def import_object(reference: str, base: Path) -> Any:
         raise SalcheckError(f"{source} has no {name!r}. {suggest(name, public)}") from None
 
 
+@contextmanager
+def _modules_of(folder: Path, base: Path) -> Iterator[None]:
+    """Import from `folder`, with the helper modules of other projects out of sight."""
+    _forget_if_edited(folder)
+    _forget_if_edited(base)
+    hidden = _hide(
+        name
+        for owner, modules in _loaded.items()
+        for name, (module, _) in modules.items()
+        if owner not in (folder, base) and sys.modules.get(name) is module
+    )
+    shadowed = _hide(_namesakes(folder))
+    own = _loaded.setdefault(folder, {})
+    sys.modules.update({name: module for name, (module, _) in own.items()})
+    before = set(sys.modules)
+    shared = {Path(entry).resolve() for entry in sys.path} - {folder}
+    sys.path.insert(0, str(folder))
+    try:
+        importlib.invalidate_caches()
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - before:
+            if _root_of(name) not in (None, *shared):
+                own[name] = sys.modules[name], _text(sys.modules[name])
+        # Code that was loaded before may still import them from inside a function.
+        taken = {name.partition(".")[0] for name in sys.modules}
+        earlier = (hidden | shadowed).items()
+        sys.modules.update({k: v for k, v in earlier if k.partition(".")[0] not in taken})
+
+
+def _hide(names: Iterator[str]) -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(names)}
+
+
+def _namesakes(folder: Path) -> Iterator[str]:
+    """The user's loaded modules from elsewhere, whose names are also those of modules here."""
+    here = {path.stem for path in folder.glob("*.py")}
+    here |= {path.parent.name for path in folder.glob("*/__init__.py")}
+    here.discard("__main__")
+    for name in list(sys.modules):
+        if name.partition(".")[0] in here and _root_of(name) not in (None, folder):
+            yield name
+
+
+def _root_of(name: str) -> Path | None:
+    """The folder in which a module's top-level package was found, if it is the user's own."""
+    module = sys.modules[name]
+    if (file := file_of(module)) is None:  # A package without `__init__.py`.
+        folders = vars(module).get("__path__", ()) if isinstance(module, ModuleType) else ()
+        file = next((f"{folder}/__init__.py" for folder in folders), None)
+    if file is None or not is_own_file(name.partition(".")[0], file):
+        return None
+    path = Path(file).absolute()
+    depth = name.count(".") + (path.stem == "__init__")
+    return path.parents[depth].resolve() if depth < len(path.parents) else None
+
+
+def _forget_if_edited(folder: Path) -> None:
+    """All of a folder's modules go together, since each may hold values from the others."""
+    modules = _loaded.get(folder, {})
+    if any(_text(module) != text for module, text in modules.values()):
+        for name, (module, _) in _loaded.pop(folder).items():
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
+            if compiled := vars(module).get("__cached__"):
+                with suppress(OSError):  # Python's own check misses an edit within one second.
+                    Path(compiled).unlink()
+
+
+def _text(module: ModuleType) -> bytes | None:
+    file = file_of(module)
+    return Path(file).read_bytes() if file and Path(file).is_file() else None
+
+
 def _run_file(file: Path) -> ModuleType:
-    """Run a file once for each content: Python's own caches miss an edit within one second."""
+    """Run a file once for each content."""
     text = file.read_bytes()
     name = f"_salcheck_file_{hashlib.sha256(bytes(file) + text).hexdigest()[:16]}"
     if name not in sys.modules:

@@ -13,10 +13,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from salcheck.errors import SalcheckError
+from salcheck.errors import SalcheckError, describe
 from salcheck.files.paths import expanded
 from salcheck.results import folder, record
-from salcheck.results.result import Result
+from salcheck.results.claim import claimed
+from salcheck.results.result import Result, made_public
 from salcheck.seeding import preserved
 from salcheck.stats.overview import unmet_requirements
 from salcheck.stats.tables import Tables
@@ -24,15 +25,44 @@ from salcheck.suite.validated import Suite
 from salcheck.work.estimate import estimate_seconds
 from salcheck.work.progress import Progress
 from salcheck.work.setup import Setup
-from salcheck.work.store import FolderStore
+from salcheck.work.store import remove_pictures
 from salcheck.work.study import Study
 
 
 @contextmanager
 def insulated() -> Iterator[None]:
     """Work the same whatever mode the caller is in, and leave the caller's generators alone."""
-    with preserved(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with (
+        preserved(),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        _warning_once(),
+    ):
+        try:
+            yield
+        except SystemExit as error:
+            raise SalcheckError(
+                f"your model or other code of yours stopped the run: {describe(error)}"
+            ) from error
+
+
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """Python forgets which warnings it has shown whenever a library touches the filters."""
+    show, shown, active = warnings.showwarning, set[str](), True
+
+    def show_if_new(message: Warning | str, *where: Any, **more: Any) -> None:
+        if not active or str(message) not in shown:
+            shown.add(str(message))
+            show(message, *where, **more)
+
+    warnings.showwarning = show_if_new
+    try:
         yield
+    finally:
+        active = False  # A run in another thread may have taken this function over.
+        if warnings.showwarning is show_if_new:
+            warnings.showwarning = show
 
 
 def execute(
@@ -56,20 +86,16 @@ def execute(
         setup = Setup(suite.model, suite.data, suite.targets, suite.settings)
         identity, claim = record.identity(setup), None
         if out is not None:
-            claim = stack.enter_context(folder.claimed(expanded(out), identity, overwrite))
+            claim = stack.enter_context(claimed(expanded(out), identity, overwrite))
         study = Study(suite, setup, claim.work if claim else None, bar)
-        if claim and claim.resumes and isinstance(study.store, FolderStore):
-            study.store.resume()
         study.rehearse()
         for warning in record.warnings_about(setup):
             warnings.warn(warning, stacklevel=3)
-        for name in study.store.damaged:
-            warnings.warn(
-                f"The saved part {name} was damaged, and is computed again.", stacklevel=3
-            )
         study.make_variants(retraining=False)
         if claim:
             claim.begin()
+            if not suite.settings.pictures:
+                remove_pictures(claim.work)
         study.deadline = deadline()
         study.make_variants(retraining=True)
         study.compute(executor)
@@ -77,10 +103,12 @@ def execute(
         result = _result(study)
         result.run |= {
             "hashes": identity,
+            **({"reused": study.reused} if claim else {}),
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": round(time.perf_counter() - began, 2),
             **additions(result),
         }
+        result = made_public(result)
         if claim:
             folder.save(result, claim.folder)
     return result

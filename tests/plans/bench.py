@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from salcheck.network.trainer import TRIAL_SEED
+
 SPLITS = ["train"] * 80 + ["validation"] * 40 + ["test"] * 20 + ["test_noisy"] * 20
 EVENTS = []
 FITS = []
@@ -106,10 +108,13 @@ def samples(leak=False):
 
 
 def noting_fit(model, inputs, labels, seed):
-    FITS.append((seed, torch.randperm(9).tolist(), [p.clone() for p in model.parameters()]))
+    if seed != TRIAL_SEED:
+        FITS.append((seed, torch.randperm(9).tolist(), [p.clone() for p in model.parameters()]))
 
 
 def nan_at_first(model, inputs, labels, seed):
+    if seed == TRIAL_SEED:
+        return
     FITS.append(seed)
     if len(FITS) == 1:
         nan_always(model, inputs, labels, seed)

@@ -181,8 +181,8 @@ def test_the_treatment_must_also_beat_the_matched_arm(ablate):
 def test_running_again_shows_the_record_and_a_changed_plan_is_a_second_look(ablate, tmp_path):
     first = ablate()
     bench.EVENTS.clear()
-    again = ablate(("[plan]", "# A remark\n[plan]"), overwrite=True, batch_size=7)
-    assert again == first | {"repeated": True} and not first["second_look"]
+    again = ablate(("[plan]", "# A remark\n[plan]"), batch_size=7)
+    assert again == first | {"repeated": True, "reused_runs": 6} and not first["second_look"]
     assert "test" not in bench.EVENTS
     second = ablate(("above = 0.01", "above = 0.9"), overwrite=True)
     assert (second["second_look"], second["look"], second["accepted"]) == (True, 2, False)

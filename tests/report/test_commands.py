@@ -8,7 +8,8 @@ import salcheck
 from report import examples
 from salcheck.cli import app
 from salcheck.report.comparison import changes
-from salcheck.results.folder import claimed, save
+from salcheck.results.claim import claimed
+from salcheck.results.folder import save
 
 
 def command(*words):

@@ -1,6 +1,7 @@
 """The `salcheck` command. Each command imports what it needs, so that `--help` is instant."""
 
 import sys
+import warnings
 
 import typer
 
@@ -24,9 +25,14 @@ for command in (*reporting.COMMANDS, *authoring.COMMANDS, *planning.COMMANDS):
 
 def main() -> None:
     """Exit status: 0 done; 1 a plugin, check or requirement failed; 2 bad input."""
+    warnings.showwarning = _show_warning
     try:
         app()
     except SalcheckError as error:
         message = "\n".join(map(printable, str(error).split("\n")))
         print(f"salcheck: {message}", file=sys.stderr)
         sys.exit(1 if isinstance(error, BudgetSpent) else 2)
+
+
+def _show_warning(message: object, *where: object, **more: object) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from salcheck.cli.running import OutOption, OverwriteOption, SuiteArgument, default_folder
+from salcheck.cli.running import OutOption, OverwriteOption, SuiteArgument
 from salcheck.errors import located
 
 
@@ -40,15 +40,18 @@ def ablate(
     from salcheck.plans import ablation
     from salcheck.report.ablation import show
     from salcheck.report.text import console, plain
+    from salcheck.results.claim import default_folder
     from salcheck.suite.file import SuiteFile
 
     file = SuiteFile.find(suite, out, overwrite=overwrite or None, device=device)
-    folder = file.out or default_folder(file.path)
+    folder = file.out or default_folder(file)
     with located(file.path.name):
         decision = ablation.ablate(file, folder)
     show(decision, console())
     if decision["repeated"]:
-        print("This is the recorded result: nothing was trained or scored again.")
+        print("This is the recorded result, which a short check confirmed. No test data was read.")
+    elif decision["reused_runs"]:
+        print(f"Reused {decision['reused_runs']} saved trainings, which a short check confirmed.")
     print(plain(f"Saved in {folder}: decision.json, report.html"))
     raise typer.Exit(0 if decision["chosen"] else 1)
 

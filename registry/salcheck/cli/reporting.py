@@ -12,7 +12,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from salcheck.errors import SalcheckError
-from salcheck.saving import write_atomically
 
 
 class FigureFormat(StrEnum):
@@ -34,12 +33,15 @@ def report(
     from salcheck.report import exports, page
     from salcheck.report.wording import printable
     from salcheck.results.folder import DECISION, FIGURES, load_tables, write_figures, write_views
+    from salcheck.results.ownership import OwnFiles
+    from salcheck.results.result import made_public
 
     if (folder / DECISION).is_file() and not (folder / "run.json").exists():
         if figures:
             raise SalcheckError(f"{folder} holds an ablation, which has no figures to write.")
         return _report_ablation(folder / DECISION)
-    result = load_tables(folder)
+    result = made_public(load_tables(folder))
+    OwnFiles(folder).refuse_others(["summary.csv", "report.html"])
     had_pictures = not result.pictures.empty
     if no_pictures:
         result = replace(result, pictures=result.pictures[:0])
@@ -62,10 +64,13 @@ def _report_ablation(decision: Path) -> None:
     from jinja2 import UndefinedError
 
     from salcheck.report.ablation import as_page
+    from salcheck.results.ownership import OwnFiles
 
     page = decision.with_name("report.html")
     try:
-        write_atomically(page, as_page(json.loads(decision.read_bytes())).encode())
+        content, own = as_page(json.loads(decision.read_bytes())).encode(), OwnFiles(page.parent)
+        own.refuse_others([page.name])
+        own.write(page.name, content)
     except OSError as error:
         raise SalcheckError(f"cannot write {page}: {error}.") from error
     except (ValueError, LookupError, TypeError, AttributeError, UndefinedError) as error:

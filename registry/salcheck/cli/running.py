@@ -1,8 +1,6 @@
 """`salcheck run` and `salcheck init`."""
 
 import gc
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.resources import files
@@ -19,7 +17,8 @@ OutOption = Annotated[
     Path | None, Option(help="The result folder. [default: salcheck-results/NAME]", metavar="DIR")
 ]
 OverwriteOption = Annotated[
-    bool, Option("--overwrite", help="Replace salcheck's own files in the folder.")
+    bool,
+    Option("--overwrite", help="Start afresh: reuse nothing, and replace salcheck's own files."),
 ]
 
 
@@ -42,16 +41,16 @@ def run(
         from salcheck import api
         from salcheck.plans.single import preview_file
         from salcheck.report import page, preview, terminal, text
+        from salcheck.results.claim import default_folder
         from salcheck.suite.file import SuiteFile
         from salcheck.work import executors
 
     changes: dict[str, Any] = {"device": device, "batch_size": batch_size}
     file, console = SuiteFile.find(suite, out, **changes), text.console()
-    warnings.showwarning = _show_warning
     if dry_run:
         with located(file.path.name):
             return preview.show(preview_file(file), console)
-    folder = file.out or default_folder(file.path)
+    folder = file.out or default_folder(file)
     with ExitStack() as stack:
         executor = None
         if scheduler:
@@ -80,10 +79,6 @@ def init(
     print(f"Wrote {file}. Fill in [model] and [data], then: salcheck run {file} --dry-run")
 
 
-def default_folder(suite_file: Path) -> Path:
-    return Path("salcheck-results") / suite_file.stem
-
-
 @contextmanager
 def _never_collected() -> Iterator[None]:
     """Searching imported libraries for garbage, as they load and at exit, takes about a second."""
@@ -93,7 +88,3 @@ def _never_collected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _show_warning(message: object, *where: object, **more: object) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

@@ -89,12 +89,12 @@ def blamed(check: str, plugin: Plugin) -> Iterator[None]:
 
 def sent(thing: Any, plugin: Plugin) -> Any:
     """A plugin, or a part of it, as a worker would receive it."""
-    plugins = plugin, *(value for value in plugin.options.values() if isinstance(value, Plugin))
-    own_code = [each.target for each in plugins if not each.package]
     try:
-        return pickle.loads(pack(thing, own_code))
+        return pickle.loads(pack(thing))
     except Exception as error:
-        raise Fault("worker", f"it cannot be sent to a worker: {describe(error)}") from error
+        raise Fault(
+            "worker", f"the {plugin.kind} cannot be sent to a worker: {describe(error)}"
+        ) from error
 
 
 def _generator_states() -> bytes:

@@ -1,12 +1,14 @@
 """Asks each randomization for its stages, and turns them into variants."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from salcheck.digest import digest
+import torch
+
+from salcheck.digest import Numbering, digest
 from salcheck.errors import NotApplicable, SalcheckError, located
 from salcheck.network.redraw import is_statistic
 from salcheck.network.retraining import Retrainer
@@ -14,6 +16,9 @@ from salcheck.network.variants import Transform, Variant, Workshop
 from salcheck.plugins.contracts import Stage
 from salcheck.plugins.resolve import Plugin
 from salcheck.seeding import seeded
+from salcheck.sources import code_of
+
+MOST_REPEATS = 1000
 
 
 @dataclass(eq=False)
@@ -48,13 +53,23 @@ class Trial:
 
 
 class Lineup:
-    """`retrainer` is called only if a stage asks for training, as it reads the training data."""
+    """`retrainer` is called only if a stage asks for training, as it reads the training data.
+
+    A stage that picks other classes is known by what it makes of `targets`.
+    """
 
     def __init__(
-        self, workshop: Workshop, retrainer: Callable[[], Retrainer] | None, repeats: int, seed: int
+        self,
+        workshop: Workshop,
+        retrainer: Callable[[], Retrainer] | None,
+        repeats: int,
+        seed: int,
+        targets: Sequence[int] = (),
     ) -> None:
         self._workshop, self._retrainer = workshop, retrainer and cache(retrainer)
-        self._repeats, self._seed = repeats, seed
+        self._repeats, self._seed, self._targets = repeats, seed, targets
+        self._numbering = Numbering()
+        self._draw_hashes: dict[tuple[str, Transform], str] = {}
         self._collapsed: dict[tuple[frozenset[str], Transform], bool] = {}
 
     def trials(self, randomization: Plugin) -> list[Trial]:
@@ -89,8 +104,13 @@ class Lineup:
                 raise ValueError(f"the model has no trained tensor {min(unknown)!r}")
             tensors = tuple(name for name in everything if name in chosen)
         default = randomization.traits.repeats or self._repeats
+        if (asked := randomization.repeats or default) > MOST_REPEATS:
+            raise SalcheckError(
+                f"repeats: it is {asked:,} for {randomization.label}, and the limit is"
+                f" {MOST_REPEATS:,}. Use fewer: 5 to 20 are usual."
+            )
         if stage.retrain is None:
-            return Trial(randomization, stage, randomization.repeats or default, tensors)
+            return Trial(randomization, stage, asked, tensors)
         with located(randomization.where):
             if self._retrainer is None:
                 raise SalcheckError(
@@ -113,19 +133,30 @@ class Lineup:
                 trial.fitted &= retrained.fitted
                 yield retrained.variant
             return
-        recipe = digest(" ".join(trial.tensors), stage.transform, stage.retarget)
-        first = Variant(recipe, 0, trial.tensors, stage.transform, retarget=stage.retarget)
+        first = Variant("", 0, trial.tensors, stage.transform, retarget=stage.retarget)
+        recipe = self._recipe(first)
         statistics: str = stage.statistics if any(map(is_statistic, trial.tensors)) else "reset"
         if statistics == "auto":
             # Settled on the first draw for all repeats, so that a cell holds one kind of model.
             collapsed = self._collapses(trial.tensors, stage.transform)
             statistics = "reestimate" if collapsed else "reset"
-        elif stage.transform is not None or len(trial.tensors) == len(self._workshop.everything):
-            self._workshop.weights(first)  # Fails now if a tensor cannot be redrawn.
         for repeat in repeats:
             yield replace(
                 first, key=f"{recipe} {statistics} {repeat}", repeat=repeat, statistics=statistics
             )
+
+    def _recipe(self, first: Variant) -> str:
+        """A stage's key: a hash of what its first repeat makes, and of the code that makes it."""
+        hashes, transform = self._draw_hashes, first.transform
+        if any((name, transform) not in hashes for name in first.tensors):
+            for name, tensor in self._workshop.weights(first).items():
+                if (name, transform) not in hashes:
+                    hashes[name, transform] = digest(tensor)
+        drawn = [(name, hashes[name, transform]) for name in first.tensors]
+        given = torch.tensor(self._targets if first.retarget else (), dtype=torch.long)
+        chosen = self._workshop.targets(first, given, list(range(len(given))))
+        code = transform, first.retarget
+        return self._numbering.key(digest(drawn, chosen, code, other=code_of), code)
 
     def _collapses(self, tensors: tuple[str, ...], transform: Transform) -> bool:
         """Whether reset statistics leave logits that ignore the input."""

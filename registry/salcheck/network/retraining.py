@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from salcheck.digest import digest
 from salcheck.errors import SalcheckError, located
 from salcheck.files.checkpoints import fit_state_dict, read_weights
 from salcheck.network.classifier import Weights, tensors_of
-from salcheck.network.trainer import predictions, train, train_with
+from salcheck.network.trainer import Behaviour, predictions, train, train_with, trial_training
 from salcheck.network.variants import Variant, Workshop
 from salcheck.plugins.contracts import Retraining
 from salcheck.seeding import derive, seeded
+from salcheck.sources import code_of
 from salcheck.suite.samples import Indices, class_indices
 from salcheck.suite.training import Recipe, Training
 from salcheck.suite.validated import Data
@@ -23,7 +25,8 @@ from salcheck.suite.validated import Data
 FITTED = 0.95
 
 Facts = dict[str, Any]
-Keeper = Callable[[str, Callable[[], tuple[Weights, Facts]]], tuple[Weights, Facts]]
+Maker = Callable[[], tuple[Weights, Facts]]
+Keeper = Callable[[str, Maker, Callable[[], Behaviour]], tuple[Weights, Facts]]
 
 
 @dataclass
@@ -40,13 +43,13 @@ class Retrained:
 
 @dataclass
 class Retrainer:
-    """`keep(key, make)` may serve a model that an earlier run trained."""
+    """`keep(key, make, behaviour)` may serve a model that an earlier run trained."""
 
     workshop: Workshop
     training: Training
     held_out: Data
     seed: int
-    keep: Keeper = lambda key, make: make()
+    keep: Keeper = lambda key, make, behaviour: make()
     on_epoch: Callable[[str, int], None] = lambda what, epoch: None
     _done: dict[str, Retrained] = field(default_factory=dict)
 
@@ -143,11 +146,19 @@ class Retrainer:
         memo = digest(what, labels, epochs)
         if memo not in self._done:
             made_of = self._data.hash(), labels, seed, training.fit, recipe.model_dump()
-            key = digest(what, made_of, self.held_out.labels)
-            weights, facts = self.keep(key, make)
+            key = digest(what, made_of, self.held_out.labels, other=code_of)
+            weights, facts = self.keep(key, make, lambda: self._behaviour)
             variant = Variant(digest(what, sorted(weights.items())), repeat, stored=weights)
             self._done[memo] = Retrained(variant, facts)
         return self._done[memo]
+
+    @cached_property
+    def _behaviour(self) -> Behaviour:
+        workshop = self.workshop
+        return trial_training(
+            lambda: workshop.network.materialize(workshop.draw(workshop.everything, "twins")),
+            workshop.network.head, self._data, self.training,
+        )  # fmt: skip
 
     def _held_out_accuracy(self, weights: Weights) -> Facts:
         network, data = self.workshop.network, self.held_out

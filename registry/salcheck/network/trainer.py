@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -12,12 +13,20 @@ from salcheck.network.classifier import tensors_of, unwrapped
 from salcheck.network.logits import Head
 from salcheck.seeding import derive, seeded
 from salcheck.suite.samples import Indices
-from salcheck.suite.training import Recipe
+from salcheck.suite.training import Recipe, Training
 from salcheck.suite.validated import Data
 
 MOST_EPOCHS = 400
 STEADY_SHARE = 0.8
 MEMORIZED = 0.98
+TRIAL_SAMPLES, TRIAL_EPOCHS, TRIAL_SEED = 32, 2, 20_240_229
+
+Behaviour = list[float] | None
+"""How a short training moved some logits. None if it gave no numbers."""
+
+
+def recipe_of(training: Training) -> Recipe:
+    return Recipe(**{key: getattr(training, key) for key in Recipe.model_fields})
 
 
 def train(
@@ -69,6 +78,51 @@ def train_with(
     if odd := tensors_of(model).keys() ^ tensors_of(given).keys():
         raise SalcheckError(f"fit returned another kind of model: {min(odd)} is not in both.")
     return model
+
+
+def trial_training(
+    fresh: Callable[[], nn.Module],
+    head: Head,
+    data: Data,
+    training: Training,
+) -> Behaviour:
+    """Train on a few samples, to learn whether the trainer still does what it did.
+
+    A `fit` that fails on so few, or finds no full batch in them, is given more.
+    """
+    labels, fit, recipe = data.labels, training.fit, recipe_of(training)
+    if labels is None:
+        return None
+    short = recipe.model_copy(update={"epochs": min(recipe.epochs or TRIAL_EPOCHS, TRIAL_EPOCHS)})
+
+    def logits(model: nn.Module) -> Tensor:
+        with torch.no_grad(), seeded("pass"):
+            found = _logits(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
+        return found.reshape(len(found), -1)[:, :16].flatten().double().cpu()
+
+    count, moved = TRIAL_SAMPLES, None
+    while count < 8 * max(len(labels), TRIAL_SAMPLES) and (moved is None or not moved.any()):
+        few, taught = data, labels
+        if count < len(labels):
+            chosen = data.inputs.spread(count, TRIAL_SEED)
+            inputs, extras = data.read(chosen)
+            few, taught = Data.of(inputs, extra_inputs=extras), labels[chosen]
+        count, moved = count * 8, None
+        repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
+        with repeatable, suppress(Exception, SystemExit):  # The real training reports errors.
+            before = logits(model := fresh())
+            if fit is None:
+                train(model, head, few, taught, TRIAL_SEED, short)
+            else:
+                model = train_with(fit, model, few, taught, TRIAL_SEED)
+            moved = logits(model) - before
+    return None if moved is None or not moved.isfinite().all() else moved.tolist()
+
+
+def behaves_alike(then: Behaviour, now: Behaviour, tolerance: float = 1e-4) -> bool:
+    if then is None or now is None or len(then) != len(now):
+        return False
+    return math.dist(then, now) <= tolerance * math.hypot(*then)
 
 
 def predictions(model: nn.Module, head: Head, data: Data, rows: int = 64) -> Indices:

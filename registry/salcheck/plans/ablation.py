@@ -10,16 +10,18 @@ import torch
 
 import salcheck
 from salcheck.errors import BudgetSpent, SalcheckError, located
-from salcheck.files.checkpoints import read_weights
 from salcheck.pipeline import insulated
 from salcheck.plans.checked import check_plan
+from salcheck.plans.homes import LEDGER, homes_of, new_home, still_holds
 from salcheck.plans.lock import adherence, lock_path, read_lock
-from salcheck.plans.meter import Meter
+from salcheck.plans.meter import Meter, read_ledger
 from salcheck.plans.paired import decide
 from salcheck.plans.snapshot import Snapshot, hash_of, snapshot
 from salcheck.plans.training import Arm, prepare_arms
 from salcheck.report.ablation import as_page
-from salcheck.results.folder import ABLATION, DECISION, claimed
+from salcheck.results.claim import ABLATION, ABLATION_FILES, claimed
+from salcheck.results.folder import DECISION
+from salcheck.results.ownership import OwnFiles
 from salcheck.saving import write_atomically
 from salcheck.suite.file import SuiteFile
 from salcheck.work.progress import Progress
@@ -39,26 +41,37 @@ def ablate(file: SuiteFile, out: Path) -> Decision:
         meter = Meter(checked.plan.budget)
         arms, taken = prepare_arms(checked), snapshot(checked)
         seeds = [file.keys.seed + index for index in range(ablation.seeds)]
+        trainers = {name: arm.trainer() for name, arm in arms.items()}
         with claimed(out, ABLATION, file.keys.overwrite) as claim:
+            keys = _study_key(taken), _study_key(snapshot(checked, lock_format=1))
+            homes = homes_of(claim.work, *keys)
+            began = [
+                read_ledger(each / LEDGER).began for each in homes
+            ]  # Before --overwrite removes any.
             claim.begin()
-            home = claim.work / _study_key(taken)
-            home.mkdir(exist_ok=True)
+            usable = (
+                h for h in homes if still_holds(h, arms, trainers, seeds[0], checked.plan.budget)
+            )
+            home = None if file.keys.overwrite else next(usable, None)
+            home = home or new_home(claim.work, keys[0], trainers)
+            reused_runs = len(read_ledger(home / LEDGER).runs)
             if not (repeated := (home / DECISION).exists()):
-                for view in (DECISION, "report.html"):  # An earlier plan's stay in its own home.
-                    (out / view).unlink(missing_ok=True)
-                meter.resume(home / "budget.json")
+                OwnFiles(out).remove(ABLATION_FILES)  # An earlier decision stays in its own home.
+                deviations = lock.deviations(checked, taken, trainers) if lock else []
+                meter.resume(home / LEDGER)
+                meter.ledger.began = min([meter.ledger.began, *began])
                 with meter.running():
                     _train_all(arms, seeds, meter, home, bar)
                 sizes = {name: arm.parameters for name, arm in arms.items()}
                 decision = decide(checked, sizes, seeds, meter.ledger.runs) | {
                     "name": file.path.stem,
-                    "plan": adherence(checked.plan, lock, taken, meter.ledger.began),
+                    "plan": adherence(checked.plan, lock, deviations, taken, meter.ledger.began),
                     "used": {"minutes": meter.seconds / 60, "runs": len(meter.ledger.runs)},
                     "versions": {"salcheck": salcheck.__version__, "torch": torch.__version__},
                 }
                 decision |= _test(decision, arms, ablation.held_out, home)
                 write_atomically(home / DECISION, json.dumps(decision, indent=1).encode())
-            return _publish(home, out) | {"repeated": repeated}
+            return _publish(home, out, reused_runs) | {"repeated": repeated}
 
 
 def _study_key(taken: Snapshot) -> str:
@@ -99,8 +112,7 @@ def _test(decision: Decision, arms: dict[str, Arm], splits: list[str], home: Pat
     if (chosen := decision["chosen"]) is None:
         return {"test": {}, "weights": None, "look": None, "second_look": False}
     arm, weights = arms[chosen], home / f"{chosen}.safetensors"
-    model = arm.build(decision["seeds"][0])
-    model.load_state_dict(read_weights(weights, model))
+    model = arm.loaded(weights, decision["seeds"][0])
     earlier = _other_looks(home)
     return {
         "test": {split: arm.score(model, split) for split in splits},
@@ -111,17 +123,21 @@ def _test(decision: Decision, arms: dict[str, Arm], splits: list[str], home: Pat
 
 
 def _other_looks(home: Path) -> list[Decision]:
-    """The decisions after which other plans in this folder read the test split."""
+    """The decisions after which other runs in this folder read the test split."""
     others = [_read(path) for path in home.parent.glob(f"*/{DECISION}") if path.parent != home]
     kept = ("look", "decision", "rule", "test")
     looks = [{key: other[key] for key in kept} for other in others if other["test"]]
     return sorted(looks, key=lambda look: look["look"])
 
 
-def _publish(home: Path, out: Path) -> Decision:
-    decision = _read(home / DECISION) | {"other_looks": _other_looks(home)}
-    write_atomically(out / DECISION, json.dumps(decision, indent=1).encode())
-    write_atomically(out / "report.html", as_page(decision).encode())
+def _publish(home: Path, out: Path, reused_runs: int) -> Decision:
+    decision = _read(home / DECISION) | {
+        "other_looks": _other_looks(home),
+        "reused_runs": reused_runs,
+    }
+    own = OwnFiles(out)
+    own.write(DECISION, json.dumps(decision, indent=1).encode())
+    own.write("report.html", as_page(decision).encode())
     return decision
 
 

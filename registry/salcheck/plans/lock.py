@@ -10,34 +10,47 @@ from pydantic import AwareDatetime, BaseModel, ValidationError
 from salcheck.errors import SalcheckError
 from salcheck.files.paths import reading
 from salcheck.plans.arms import differing
-from salcheck.plans.snapshot import Snapshot, hashes
+from salcheck.plans.checked import CheckedPlan
+from salcheck.plans.snapshot import FORMAT, Snapshot, hash_of, hashes, snapshot
+from salcheck.plans.trainers import Trainers, changed_trainers
+from salcheck.privacy import public
 from salcheck.saving import write_atomically
 from salcheck.suite.file import SuiteFile
 from salcheck.suite.plan import Plan
 
+# Wide, as a lock is also checked on other machines, and training amplifies their rounding.
+TRAINER_TOLERANCE = 0.01
+
 
 class Lock(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = FORMAT
     locked: AwareDatetime
     hashes: dict[str, str]
     snapshot: Snapshot
+    trainers: Trainers = {}
     earlier: list["Lock"] = []
 
     @property
     def when(self) -> str:
         return f"{self.locked.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
-    def deviations(self, taken: Snapshot) -> list[str]:
+    def deviations(self, checked: CheckedPlan, taken: Snapshot, trainers: Trainers) -> list[str]:
+        if self.format != FORMAT:
+            taken = snapshot(checked, self.format)
         lines = []
         for part, now in taken.items():
             then = self.snapshot.get(part, {})
             for key in differing(then, now):
                 plugin = key.partition("]")[0] + "].name"
                 if part in ("code", "data"):
-                    lines.append(f"changed: {key}")
+                    if "[" not in key or (key in then and key in now):
+                        lines.append(f"changed: {key}")
                 elif "[" not in key or (plugin in then) == (plugin in now):
-                    lines.append(f"{key}: was {_shown(then.get(key))}, is {_shown(now.get(key))}")
-        return list(dict.fromkeys(lines))
+                    was, value = (_shown(public({key: each.get(key)})[key]) for each in (then, now))
+                    lines.append(f"{key}: was {was}, is {value}")
+        changed = changed_trainers(self.trainers, trainers, TRAINER_TOLERANCE)
+        lines += [f"changed: what a short training of the {name} gives" for name in changed]
+        return [public(line) for line in dict.fromkeys(lines)]
 
 
 def lock_path(file: SuiteFile) -> Path:
@@ -55,7 +68,7 @@ def read_lock(path: Path) -> Lock | None:
         lock = Lock.model_validate_json(text)
     except ValidationError:
         lock = None
-    if lock is None or lock.hashes != hashes(lock.snapshot):
+    if lock is None or lock.hashes != _hashes(lock.snapshot, lock.trainers):
         raise SalcheckError(
             f"{path} was edited, is damaged or is from a newer salcheck. Restore it, or move it"
             " away and lock again."
@@ -63,11 +76,11 @@ def read_lock(path: Path) -> Lock | None:
     return lock
 
 
-def write_lock(path: Path, taken: Snapshot, amend: bool) -> Lock:
+def write_lock(path: Path, checked: CheckedPlan, trainers: Trainers, amend: bool) -> Lock:
     """A lock that already says the same keeps its date. An amended one keeps those before it."""
-    earlier = []
+    taken, earlier = snapshot(checked), []
     if old := read_lock(path):
-        if not (changes := old.deviations(taken)):
+        if not (changes := old.deviations(checked, taken, trainers)):
             return old
         if not amend:
             raise SalcheckError(
@@ -76,7 +89,13 @@ def write_lock(path: Path, taken: Snapshot, amend: bool) -> Lock:
                 " the earlier lock on record."
             )
         earlier = [*old.earlier, old.model_copy(update={"earlier": []})]
-    lock = Lock(locked=datetime.now(UTC), hashes=hashes(taken), snapshot=taken, earlier=earlier)
+    lock = Lock(
+        locked=datetime.now(UTC),
+        hashes=_hashes(taken, trainers),
+        snapshot=taken,
+        trainers=trainers,
+        earlier=earlier,
+    )
     try:
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, lock.model_dump_json(indent=1).encode())
@@ -85,14 +104,15 @@ def write_lock(path: Path, taken: Snapshot, amend: bool) -> Lock:
     return lock
 
 
-def adherence(plan: Plan, lock: Lock | None, taken: Snapshot, began: datetime) -> dict[str, Any]:
+def adherence(
+    plan: Plan, lock: Lock | None, deviations: list[str], taken: Snapshot, began: datetime
+) -> dict[str, Any]:
     """The plan as a result records it. `began` is when the first of that result's work did."""
-    deviations = lock.deviations(taken) if lock else []
     if lock is None:
         statement = "The plan was not locked, so nothing shows that it came before the result."
     else:
         if began < lock.locked:
-            deviations.append("the work in this folder began before the plan was locked")
+            deviations = [*deviations, "the work in this folder began before the plan was locked"]
         verb = "deviated from" if deviations else "followed"
         amended = f" (amendment {len(lock.earlier)})" if lock.earlier else ""
         statement = f"The run {verb} the plan locked on {lock.when}{amended}."
@@ -100,8 +120,12 @@ def adherence(plan: Plan, lock: Lock | None, taken: Snapshot, began: datetime) -
         "statement": statement,
         "deviations": deviations,
         "followed": None if lock is None else not deviations,
-        "hashes": hashes(taken),
+        "hashes": lock.hashes if lock and not deviations else hashes(taken),
     }
+
+
+def _hashes(taken: Snapshot, trainers: Trainers) -> dict[str, str]:
+    return hashes(taken) | ({"trainers": hash_of(trainers)} if trainers else {})
 
 
 def _shown(value: Any) -> str:

@@ -27,6 +27,18 @@ class Ledger(BaseModel):
     finished: str | None = None
 
 
+def read_ledger(path: Path) -> Ledger:
+    """An empty one if there is none."""
+    try:
+        return Ledger.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return Ledger(began=datetime.now(UTC))
+    except ValidationError:
+        raise SalcheckError(
+            f"{path} is damaged, so the budget used is unknown. Choose another folder."
+        ) from None
+
+
 class Meter:
     """Counts from its creation. Without a path, it counts for this process alone."""
 
@@ -47,12 +59,7 @@ class Meter:
     def resume(self, path: Path) -> None:
         """Add what earlier runs used, and keep the account in this file."""
         if path.exists():
-            try:
-                self.ledger = Ledger.model_validate_json(path.read_bytes())
-            except ValidationError:
-                raise SalcheckError(
-                    f"{path} is damaged, so the budget used is unknown. Choose another folder."
-                ) from None
+            self.ledger = read_ledger(path)
             self._zero -= self.ledger.seconds
         self._path = path
 

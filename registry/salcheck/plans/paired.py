@@ -7,6 +7,7 @@ from salcheck.plans.arms import differing, settings_of
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.rule import outcome_words
 from salcheck.plans.training import SAME_SIZE
+from salcheck.privacy import public
 from salcheck.suite.plan import Rule
 
 Values = list[float | None]
@@ -37,7 +38,7 @@ def decide(
     varied = [key for own in settings.values() for key in differing(settings["baseline"], own)]
     arms: dict[str, Any] = {
         name: {
-            "settings": {key: own.get(key) for key in varied},
+            "settings": public({key: own.get(key) for key in varied}),
             "parameters": parameters[name],
             "values": [last[name, seed]["value"] for seed in seeds],
             "accuracies": [last[name, seed]["accuracy"] for seed in seeds],

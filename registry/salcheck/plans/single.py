@@ -15,6 +15,7 @@ from salcheck.plans.lock import adherence, lock_path, read_lock
 from salcheck.plans.meter import Ledger, Meter
 from salcheck.plans.rule import check_cell, outcome_in, outcome_words
 from salcheck.plans.snapshot import hash_of, snapshot
+from salcheck.plans.trainers import trainer_of_suite
 from salcheck.results.folder import WORK
 from salcheck.results.result import Result
 from salcheck.suite.file import SuiteFile
@@ -39,6 +40,7 @@ def run_file(file: SuiteFile, executor: Executor | None) -> Result:
     checked, suite = check_plan(file), file.suite()
     check_cell(suite, checked.rule)
     taken = snapshot(checked)
+    deviations = lock.deviations(checked, taken, trainer_of_suite(file)) if lock else []
     earlier = _earlier_work(file.out) if file.out else []  # Read before --overwrite removes it.
 
     def deadline() -> float:
@@ -53,7 +55,7 @@ def run_file(file: SuiteFile, executor: Executor | None) -> Result:
     def additions(result: Result) -> dict[str, Any]:
         if "failed" not in set(result.problems["status"]):
             meter.ledger.finished = hash_of(taken)
-        record = adherence(checked.plan, lock, taken, meter.ledger.began)
+        record = adherence(checked.plan, lock, deviations, taken, meter.ledger.began)
         return {"plan": record | _decision(result, checked.rule)}
 
     with meter.running():

@@ -1,31 +1,38 @@
 """All that a plan commits to, as plain values: what a lock holds, and a run is compared with."""
 
-import ast
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
-from salcheck.digest import digest, is_local, local_modules
+from salcheck.digest import digest
 from salcheck.errors import located
 from salcheck.files.data import DataTable
 from salcheck.importing import import_object
+from salcheck.plans import first_format
 from salcheck.plans.arms import flattened
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.rule import plugins_of
 from salcheck.plans.splits import file_hash
+from salcheck.privacy import public
 from salcheck.saving import checksum
+from salcheck.sources import code_of, file_of, files_hash, is_own, source_hash
 from salcheck.suite.file import SuiteFile
 from salcheck.suite.validated import DEFAULT_PLUGINS, Data
 
 Snapshot = dict[str, dict[str, Any]]
 """`plan` and `suite` hold settings by their keys; `code` and `data` hold hashes by name."""
 
+FORMAT: Final = 2
 FREE_KEYS = {"device", "batch_size", "out", "overwrite", "progress"}
 
 
-def snapshot(checked: CheckedPlan) -> Snapshot:
+def snapshot(checked: CheckedPlan, lock_format: int = FORMAT) -> Snapshot:
+    """A lock of format 1 is compared with a snapshot of just what that format recorded."""
     file, planned = checked.file, {"plan", "ablation"}
+    first = lock_format == 1
+    code_hash = first_format.code_hash if first else source_hash
 
     def written(**which: Any) -> dict[str, Any]:
         return flattened(file.keys.model_dump(mode="json", exclude_defaults=True, **which))
@@ -36,12 +43,19 @@ def snapshot(checked: CheckedPlan) -> Snapshot:
         for plugin in plugins:
             own = {"name": plugin.name, "repeats": plugin.repeats, **plugin.record()["options"]}
             suite |= flattened(own, f"{key}[{plugin.label}].")
-            if not plugin.package:
-                code[f"the code of {plugin.label}"] = _code_hash(local_modules(plugin.target))
+            if not first:
+                versions = (f"{p.package} {p.version}" for p in plugin.with_inner() if p.package)
+                suite[f"{key}[{plugin.label}] is from"] = ", ".join(dict.fromkeys(versions))
+                code[f"the code of {key}[{plugin.label}]"] = hash_of(
+                    [p.source_hash() for p in plugin.with_inner()]
+                )
+            elif not plugin.package:
+                code[f"the code of {plugin.label}"] = code_hash(plugin.target)
     for name, arm in (checked.arms or {"model": file}).items():
-        code |= _model_hashes(arm, name, trained=not checked.arms)
+        code |= _model_hashes(arm, name, not checked.arms, code_hash)
     taken = {"plan": written(include=planned), "suite": suite, "code": code, "data": _data(checked)}
-    as_stored: Snapshot = json.loads(json.dumps(taken))
+    hidden = {part: public(taken[part], paths=False) for part in ("plan", "suite")}
+    as_stored: Snapshot = json.loads(json.dumps(taken if first else taken | hidden))
     return as_stored
 
 
@@ -60,10 +74,12 @@ def load_samples(file: SuiteFile, **changes: Any) -> Data:
     return Data.of(loaded.inputs, loaded.labels, loaded.groups, loaded.masks, loaded.extra_inputs)
 
 
-def _model_hashes(file: SuiteFile, name: str, trained: bool) -> dict[str, str]:
+def _model_hashes(
+    file: SuiteFile, name: str, trained: bool, code_hash: Callable[[Any], str]
+) -> dict[str, str]:
     model, training, found = file.keys.model, file.keys.training, {}
     if trained or model.weights or model.hub:
-        found[f"the weights of the {name}"] = digest(dict(file.model.model.state_dict()))
+        found[f"the weights of the {name}"] = digest(file.model.model.state_dict(), other=code_of)
     for key, reference in (
         ("model.factory", model.factory),
         ("training.fit", training and training.fit),
@@ -71,17 +87,10 @@ def _model_hashes(file: SuiteFile, name: str, trained: bool) -> dict[str, str]:
         if reference:
             with located(key):
                 target = import_object(reference.replace("\\", "/"), file.base)
-            found[f"the code of {reference}"] = _code_hash(local_modules(target))
+            found[f"the code of {reference}"] = code_hash(target)
     for checkpoint in training.checkpoints if training else ():
         found[f"the checkpoint {checkpoint}"] = file_hash(file.base / checkpoint)
     return found
-
-
-def _code_hash(modules: set[Any]) -> str:
-    """Of the user's own modules, without their comments and layout."""
-    files = [Path(module.__file__) for module in modules if vars(module).get("__file__")]
-    sources = (file.read_bytes() for file in files if file.suffix == ".py")
-    return hash_of(sorted(ast.unparse(ast.parse(source)) for source in sources))
 
 
 def _data(checked: CheckedPlan) -> dict[str, str]:
@@ -94,9 +103,8 @@ def _data(checked: CheckedPlan) -> dict[str, str]:
         # Only its own file: following its names could lead into the sealed samples.
         factory = import_object(reference.replace("\\", "/"), file.base)
         module = sys.modules.get(getattr(factory, "__module__", ""))
-        found[f"the code of {reference}"] = _code_hash(
-            {module} if module and is_local(module) else set()
-        )
+        own = [Path(path)] if is_own(module) and (path := file_of(module)) else []
+        found[f"the code of {reference}"] = files_hash(own)
     if file.keys.training and (given := file.training()).inputs is not None:
         data = Data.of(given.inputs, given.labels, given.groups, None, given.extra_inputs)
         found["the training samples"] = _samples_hash(data)

@@ -4,24 +4,26 @@ import copy
 import warnings
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from salcheck.errors import SalcheckError, describe, located
+from salcheck.files.checkpoints import read_weights
 from salcheck.files.models import load_model
-from salcheck.network.trainer import predictions, train, train_with
+from salcheck.network.trainer import Behaviour, predictions, recipe_of, train, train_with
 from salcheck.pipeline import execute
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.meter import Meter
 from salcheck.plans.rule import cell_of, check_cell, narrowed, outcome_in
 from salcheck.plans.snapshot import load_samples
+from salcheck.plans.trainers import repeatable_trial
 from salcheck.seeding import seeded
 from salcheck.stats.intervals import estimate
 from salcheck.suite.file import SuiteFile
 from salcheck.suite.plan import Rule
-from salcheck.suite.training import Recipe
 from salcheck.suite.validated import Data
 from salcheck.work.setup import Setup
 
@@ -60,6 +62,11 @@ class Arm:
         with seeded(seed, "arm"):
             return copy.deepcopy(load_model(self.file.keys.model, self.file.base).model)
 
+    def loaded(self, weights: Path, seed: int) -> nn.Module:
+        model = self.build(seed)
+        model.load_state_dict(read_weights(weights, model))
+        return model.to(self._network.device)
+
     def initial(self, seed: int) -> nn.Module:
         """The model before training, with the baseline's random draws in the layers they share.
 
@@ -74,17 +81,31 @@ class Arm:
 
     def trained(self, seed: int, meter: Meter) -> nn.Module:
         model, given = self.initial(seed).to(self._network.device), self._training
-        recipe = Recipe(**{key: getattr(given, key) for key in Recipe.model_fields})
         try:
             if given.fit is None:
                 head = self._network.head
-                train(model, head, self._train, self._labels, seed, recipe, lambda _: meter.check())
+                train(
+                    model,
+                    head,
+                    self._train,
+                    self._labels,
+                    seed,
+                    recipe_of(given),
+                    lambda _: meter.check(),
+                )
                 return model
             return train_with(given.fit, model, self._train, self._labels, seed)
         except SalcheckError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SalcheckError(f"training failed: {describe(error)}") from error
+
+    def trainer(self) -> Behaviour:
+        """What a short training of this arm gives."""
+        device = self._network.device
+        return repeatable_trial(
+            lambda: self.initial(0).to(device), self._network.head, self._train, self._training
+        )
 
     def judge(self, model: nn.Module, seed: int, meter: Meter) -> dict[str, float | None]:
         """The rule's outcome and the validation accuracy. None stands for NaN."""

@@ -2,8 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +18,11 @@ from salcheck.importing import import_object
 from salcheck.plugins.contracts import Traits, traits_of
 from salcheck.plugins.options import description, validated_options
 from salcheck.plugins.registry import Registry, package_of
+from salcheck.privacy import public
+from salcheck.sources import code_of, source_hash
+
+# Each level multiplies the passes: three of SmoothGrad are 15,625 for one map.
+MOST_NESTING = 3
 
 
 @dataclass(eq=False)
@@ -44,16 +49,26 @@ class Plugin:
     def identity(self) -> Hashable:
         """Equal for two plugins of one process that compute the same."""
         options = (v.identity if isinstance(v, Plugin) else v for v in self.options.values())
-        return id(self.target), digest(*options)
+        return id(self.target), digest(*options, other=id)
 
     def fingerprint(self) -> str:
-        """Changes with the plugin's version, code and options."""
+        """Changes with the plugin's name, version, source files and options."""
         options = {
             name: value.fingerprint() if isinstance(value, Plugin) else value
             for name, value in self.options.items()
         }
-        own = getattr(self.target, "__module__", "").partition(".")[0] if self.package else ""
-        return digest(self.kind, self.version, self.target, options, package=own)
+        named = self.kind, self.name, self.version, self.source_hash()
+        return digest(named, self.target, options, other=code_of)
+
+    def source_hash(self) -> str:
+        return source_hash(self.target, installed=bool(self.package))
+
+    def with_inner(self) -> Iterator["Plugin"]:
+        """This plugin, and the explainers that its options name."""
+        yield self
+        for value in self.options.values():
+            if isinstance(value, Plugin):
+                yield from value.with_inner()
 
     def record(self) -> dict[str, Any]:
         """The plugin as `run.json` describes it."""
@@ -77,7 +92,7 @@ def plain(value: Any) -> Any:
         case Plugin():
             return {"name": value.name, **value.record()["options"]}
         case torch.Tensor() | np.ndarray():
-            return f"array of shape {tuple(value.shape)}, hash {digest(value)[:8]}"
+            return f"array of shape {tuple(value.shape)}, hash {digest(value, other=str)[:8]}"
         case Mapping():
             return {str(key): plain(item) for key, item in value.items()}
         case list() | tuple():
@@ -91,6 +106,7 @@ class Resolver:
 
     base: Path = field(default_factory=Path)
     registry: Registry = field(default_factory=Registry)
+    nesting: int = 0
 
     def one(self, kind: str, spec: Any, where: str = "") -> Plugin:
         if isinstance(spec, Plugin):
@@ -115,7 +131,7 @@ class Resolver:
                 ready = plugin.bound
             except SalcheckError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise SalcheckError(f"setting it up failed: {describe(error)}") from error
             prepared = kind == "metric" and hasattr(ready, "prepare") and hasattr(ready, "compare")
             if not (callable(ready) or prepared):
@@ -159,19 +175,26 @@ class Resolver:
 
 def _tell_apart(plugins: list[Plugin]) -> None:
     """Append to each label the options in which the plugins differ."""
-    options = [plugin.record()["options"] for plugin in plugins]
+    options = [public(plugin.record()["options"]) for plugin in plugins]
     for number, (plugin, own) in enumerate(zip(plugins, options, strict=True), 1):
         shown = [f"{k}={v}" for k, v in own.items() if any(o.get(k) != v for o in options)]
         if shown:
             plugin.label += f"({', '.join(shown)})"
-        elif number > 1 and plugin.target is not plugins[0].target:
+        if any(
+            p.label == plugin.label and p.identity != plugin.identity for p in plugins[: number - 1]
+        ):
             plugin.label += f" {number}"
 
 
 def _inner_explainer(spec: Any, info: ValidationInfo) -> Plugin:
     resolver: Resolver = info.context or Resolver()
+    if resolver.nesting == MOST_NESTING:
+        raise ValueError(
+            f"explainers are nested more than {MOST_NESTING} deep, which is the limit: each level"
+            " multiplies the work. Remove a level."
+        )
     try:
-        return resolver.one("explainer", spec)
+        return replace(resolver, nesting=resolver.nesting + 1).one("explainer", spec)
     except SalcheckError as error:
         raise ValueError(str(error).removeprefix("explainer").lstrip(".: ")) from error
 

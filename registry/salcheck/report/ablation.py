@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
+from salcheck.privacy import public
 from salcheck.report.page import render
 from salcheck.report.text import listing, plain, table
 
@@ -57,7 +58,9 @@ def _tables(decision: Decision) -> dict[str, Rows]:
     arms, against = decision["arms"], decision["against"]
     described = [["arm", "parameters", *arms["baseline"]["settings"]]]
     for name, arm in arms.items():
-        values = ("default" if v is None else json.dumps(v) for v in arm["settings"].values())
+        values = (
+            "default" if v is None else json.dumps(v) for v in public(arm["settings"]).values()
+        )
         described.append([name, f"{arm['parameters']:,}", *values])
     paired = [["seed", *arms, *(f"treatment - {name}" for name in against)]]
     for at, seed in enumerate(decision["seeds"]):
@@ -81,11 +84,11 @@ def _cautions(decision: Decision) -> list[str]:
     lines = []
     if decision["second_look"]:
         lines.append(
-            f"This is a second look at the test data (look {decision['look']} in this folder): the"
-            " plan changed after test scores were seen, so these are no untouched estimate."
+            f"This is a second look at the test data (look {decision['look']} in this folder): it"
+            " ran again after test scores were seen, so these are no untouched estimate."
         )
     for look in decision["other_looks"]:
-        lines.append(f"Look {look['look']}, under another plan: {look['decision']}")
+        lines.append(f"Look {look['look']}, by another run: {look['decision']}")
     for retry in decision["retries"]:
         end = "which gave a number" if retry["recovered"] else "with NaN again"
         lines.append(

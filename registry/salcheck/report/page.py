@@ -14,6 +14,7 @@ from salcheck.report.cascade import all_cascades
 from salcheck.report.chart import Chart
 from salcheck.report.matrix import matrices
 from salcheck.report.rows import grouped, records
+from salcheck.report.terminal import reuse_note
 
 if TYPE_CHECKING:
     from salcheck.results.result import Result
@@ -35,6 +36,7 @@ def as_page(result: Result) -> bytes:
         **_overview(result),
         cells=grouped(records(result.summary), "randomization"),
         cascades=cascades,
+        reuse_note=reuse_note(result.run),
         painter=tiles.Painter(result.run["data"], max(16, math.isqrt(PIXELS // (count or 1)))),
         all_curves=curves.all_curves(result),
         legend=curves.legend(result),

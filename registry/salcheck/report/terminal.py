@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -14,7 +14,7 @@ from rich.text import Text
 from salcheck.report import findings, measures
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.text import STYLES, bullets, console, listing, plain, print_all, table
-from salcheck.report.wording import number
+from salcheck.report.wording import counted, joined, number
 
 if TYPE_CHECKING:
     from salcheck.results.result import Result
@@ -36,9 +36,28 @@ def verdict_cell(retained: float, verdict: str) -> Text:
     return plain(f"{number(retained):>5} {verdict:12}", STYLES.get(verdict, ""))
 
 
+def reuse_note(run: dict[str, Any]) -> str:
+    """What a run took from the saved work in its folder."""
+    if not (reused := run.get("reused")):
+        return ""
+    share, parts = reused["share"], []
+    if share:
+        parts.append(
+            "all values" if share == 1 else f"{min(max(share, 0.01), 0.99):.0%} of the values"
+        )
+    if reused["models"]:
+        parts.append(counted(reused["models"], "retrained model"))
+    note = f"Reused from saved work: {joined(parts)}." if parts else "No saved work was reused."
+    if reused["changed"]:
+        note += f" Changed since it was saved: {joined(reused['changed'])}."
+    return note
+
+
 def _parts(result: Result, width: int) -> Iterator[RenderableType]:
     found = matrices(result)
     yield plain(findings.headline(result.run), "bold")
+    if note := reuse_note(result.run):
+        yield plain(note)
     if plan := findings.plan(result.run):
         yield from _section("Plan", listing(plan))
     if found:

@@ -7,6 +7,7 @@ from typing import Any
 
 import salcheck
 from salcheck.digest import digest
+from salcheck.sources import code_of
 from salcheck.suite.validated import DEFAULT_PLUGINS
 from salcheck.work.setup import Setup
 from salcheck.work.study import Study
@@ -17,7 +18,10 @@ NEAR_CHANCE = 0.15
 
 
 def identity(setup: Setup) -> dict[str, str]:
-    return {"weights": digest(dict(setup.template.state_dict())), "data": setup.data.hash()}
+    return {
+        "weights": digest(setup.template.state_dict(), other=code_of),
+        "data": setup.data.hash(),
+    }
 
 
 def warnings_about(setup: Setup) -> Iterator[str]:

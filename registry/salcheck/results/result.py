@@ -1,12 +1,15 @@
 """What a run gives back."""
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from salcheck.errors import SalcheckError, suggest
+from salcheck.plugins.contracts import KINDS
+from salcheck.privacy import public, secrets_in
 from salcheck.report import markup
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.stats import overview
@@ -115,3 +118,16 @@ class Result:
         from salcheck.report.terminal import as_text
 
         return as_text(self)
+
+
+def made_public(result: Result) -> Result:
+    """Without secrets and absolute paths, since results are passed around."""
+    run, secrets = deepcopy(result.run), secrets_in(result.run["suite"])
+    suite = run["suite"]
+    places = [(suite, "model"), (suite, "data"), (suite, "training"), (run["data"], "sample_names")]
+    places += [(plugin, "options") for kind in KINDS for plugin in suite.get(f"{kind}s", ())]
+    for table, key in (*places, (run.get("plan", {}), "deviations")):
+        if key in table:
+            table[key] = public(table[key], secrets)
+    reasons = result.problems["reason"].map(lambda reason: public(reason, secrets))
+    return replace(result, run=run, problems=result.problems.assign(reason=reasons))

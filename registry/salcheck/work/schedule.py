@@ -12,6 +12,8 @@ from salcheck.work.store import Store
 UNIT_SECONDS = 5.0
 # A worker that is new to a chunk first explains the trained model, which must not dominate.
 LEAST_VARIANTS = 8
+# Unless they take longer than this, since a unit's work is saved only when it is back.
+LONGEST_UNIT_SECONDS = 30.0
 
 
 def all_tasks(job: Job, trials: list[Trial]) -> list[Task]:
@@ -30,28 +32,37 @@ def all_tasks(job: Job, trials: list[Trial]) -> list[Task]:
 
 
 class Schedule:
-    """For the first row of each chunk, the tasks that the store lacks."""
+    """For the first row of each chunk, the tasks that the store lacks.
 
-    def __init__(self, job: Job, trials: list[Trial], store: Store, chunk_rows: int) -> None:
-        self._job, self._chunk_rows = job, chunk_rows
+    `pace` is a first guess at the seconds that one variant takes for one row.
+    """
+
+    def __init__(
+        self, job: Job, trials: list[Trial], store: Store, chunk_rows: int, pace: float
+    ) -> None:
+        self._job, self._chunk_rows, self._pace = job, chunk_rows, pace
         starts = np.arange(0, store.count, chunk_rows)
         self._pending: dict[int, list[Task]] = {start: [] for start in starts.tolist()}
-        for task in all_tasks(job, trials):
+        tasks = all_tasks(job, trials)
+        for task in tasks:
             pictured = job.pictured if job.is_pictured(task) else []
             missing = store.missing(task, job.columns(task), pictured)
             for start in starts[np.logical_or.reduceat(missing, starts)].tolist():
                 self._pending[start].append(task)
         self.total = sum(
-            len(tasks) * min(chunk_rows, store.count - start)
-            for start, tasks in self._pending.items()
+            len(pending) * min(chunk_rows, store.count - start)
+            for start, pending in self._pending.items()
         )
+        self.saved_share = 1 - self.total / (len(tasks) * store.count) if tasks else 0.0
         self._done, self._seconds = 0, 0.0
 
     def note(self, record: Record) -> int:
         """Learn the pace from finished work, and return its share of `total`."""
         amount = len(record.finished) * record.rows
-        self._done += amount
-        self._seconds += record.seconds
+        # Baselines reuse the trained maps, so they say little about the time of a variant.
+        if any(task.against in self._job.variants for task in record.finished):
+            self._done += amount
+            self._seconds += record.seconds
         return amount
 
     def pieces(
@@ -68,6 +79,12 @@ class Schedule:
 
     def _variants_a_unit(self, rows: int) -> int:
         if not self._seconds:
-            return LEAST_VARIANTS
-        each = self._seconds / self._done * rows * (len(self._job.explainers) + 1)
-        return max(LEAST_VARIANTS, int(UNIT_SECONDS / each))
+            each, wanted = self._pace * rows, LEAST_VARIANTS
+        else:
+            each = self._seconds / self._done * rows * (len(self._job.explainers) + 1)
+            wanted = max(LEAST_VARIANTS, int(UNIT_SECONDS / each))
+        return (
+            wanted
+            if wanted * each <= LONGEST_UNIT_SECONDS
+            else max(1, int(LONGEST_UNIT_SECONDS / each))
+        )

@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from salcheck.network.classifier import Weights
+from salcheck.network.retraining import Facts, Maker
+from salcheck.network.trainer import Behaviour, behaves_alike
 from salcheck.saving import checksum, write_atomically
 from salcheck.work.job import Column, Record, Task, Values
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Finished values are finite or NaN.
 NOT_DONE = np.inf
-
-Facts = dict[str, Any]
 
 
 class Store:
@@ -27,7 +29,7 @@ class Store:
         self.values: dict[Task, dict[Column, Values]] = {}
         self.pictures: dict[tuple[Task, str, int], NDArray[np.int8]] = {}
         self.notes: dict[str, Any] = {}
-        self.damaged: list[str] = []
+        self.models_reused = 0
 
     def add(self, record: Record) -> None:
         for task, columns in record.values.items():
@@ -52,7 +54,9 @@ class Store:
         rows[[row for row in pictured if (task, "magnitude", row) not in self.pictures]] = True
         return rows
 
-    def model(self, key: str, make: Callable[[], tuple[Weights, Facts]]) -> tuple[Weights, Facts]:
+    def model(
+        self, key: str, make: Maker, trainer: Callable[[], Behaviour]
+    ) -> tuple[Weights, Facts]:
         return make()
 
     def flush(self) -> None:
@@ -75,12 +79,30 @@ class FolderStore(Store):
         self._saved_at = time.monotonic()
         self._parts = 0
 
-    def resume(self) -> None:
-        for path in sorted(self._folder.glob(f"part-{self._context}-*.parquet")):
+    def recheck(self) -> Any:
+        """What `resume` was given last time. None if there is no such record."""
+        # A run that is killed at the wrong moment leaves two, and either fits the saved values.
+        found = list(_whole(self._folder, f"recheck-{self._context}-*.json"))
+        return json.loads(found[0][1]) if found else None
+
+    def resume(self, stale: Callable[[str], bool], recheck: Any) -> None:
+        """Take up the saved values, less those of stale keys, which are deleted.
+
+        Only then is `recheck` saved, so that it never vouches for values that came before it.
+        """
+        notes = dict(self.notes)
+        for path, content in _whole(self._folder, f"part-{self._context}-*.parquet"):
             self._parts += 1
-            if (content := self._whole(path)) is not None:
-                for record in _decode(content):
-                    super().add(record)
+            records = _decode(content)
+            if any([_remove(record, stale) for record in records]):  # noqa: C419
+                _rewrite(path, records)
+            for record in records:
+                super().add(record)
+        self.notes |= notes
+        stem = f"recheck-{self._context}"
+        latest = _write(self._folder / stem, ".json", json.dumps(recheck).encode())
+        for path in set(self._folder.glob(f"{stem}-*.json")) - {latest}:
+            path.unlink()
 
     def add(self, record: Record) -> None:
         super().add(record)
@@ -92,33 +114,78 @@ class FolderStore(Store):
         records, self._unsaved = self._unsaved, []
         if any(record.values or record.pictures for record in records):
             self._parts += 1
-            self._write(f"part-{self._context}-{self._parts:06}", ".parquet", _encode(records))
+            stem = self._folder / f"part-{self._context}-{self._parts:06}"
+            _write(stem, ".parquet", _encode(records))
         self._saved_at = time.monotonic()
 
-    def model(self, key: str, make: Callable[[], tuple[Weights, Facts]]) -> tuple[Weights, Facts]:
+    def model(
+        self, key: str, make: Maker, trainer: Callable[[], Behaviour]
+    ) -> tuple[Weights, Facts]:
         from safetensors import safe_open
-        from safetensors.torch import load_file, save
+        from safetensors.torch import load, save
 
-        stem = f"model-{self._context}-{key[:16]}"
-        for path in self._folder.glob(f"{stem}-*.safetensors"):
-            if self._whole(path) is not None:
-                with safe_open(path, "pt") as file:
-                    facts = json.loads(file.metadata()["facts"])
-                return {name: t.clone() for name, t in load_file(path).items()}, facts
+        stem, now = f"model-{self._context}-{key[:16]}", trainer()
+        for path, content in _whole(self._folder, f"{stem}-*.safetensors"):
+            with safe_open(path, "pt") as file:
+                facts, then = (json.loads(file.metadata()[name]) for name in ("facts", "trainer"))
+            if behaves_alike(then, now):
+                self.models_reused += 1
+                return {name: tensor.clone() for name, tensor in load(content).items()}, facts
+            path.unlink()
         weights, facts = make()
-        self._write(stem, ".safetensors", save(dict(weights), {"facts": json.dumps(facts)}))
+        metadata = {"facts": json.dumps(facts), "trainer": json.dumps(now)}
+        _write(self._folder / stem, ".safetensors", save(dict(weights), metadata))
         return weights, facts
 
-    def _write(self, stem: str, suffix: str, content: bytes) -> None:
-        write_atomically(self._folder / f"{stem}-{checksum(content)}{suffix}", content)
 
-    def _whole(self, path: Path) -> bytes | None:
+def remove_pictures(folder: Path) -> None:
+    """From all saved parts, whichever suite or version of salcheck made them."""
+    for path, content in _whole(folder, "part-*.parquet"):
+        records = _decode(content)
+        if records[0].pictures:
+            records[0].pictures.clear()
+            _rewrite(path, records)
+
+
+def _remove(record: Record, stale: Callable[[str], bool]) -> bool:
+    """Take out what involves a stale key. Returns whether there was any."""
+    before = len(record.pictures), sum(map(len, record.values.values()))
+    record.notes = {key: note for key, note in record.notes.items() if not stale(key)}
+    record.pictures = {k: v for k, v in record.pictures.items() if not any(map(stale, k[0]))}
+    record.values = {
+        task: kept
+        for task, columns in record.values.items()
+        if not any(map(stale, task))
+        if (kept := {column: v for column, v in columns.items() if not stale(column[1])})
+    }
+    return before != (len(record.pictures), sum(map(len, record.values.values())))
+
+
+def _rewrite(part: Path, records: list[Record]) -> None:
+    if any(record.values or record.pictures for record in records):
+        _write(part.with_name(part.name.rpartition("-")[0]), ".parquet", _encode(records))
+    part.unlink()
+
+
+def _write(stem: Path, suffix: str, content: bytes) -> Path:
+    path = stem.with_name(f"{stem.name}-{checksum(content)}{suffix}")
+    write_atomically(path, content)
+    return path
+
+
+def _whole(folder: Path, pattern: str) -> Iterator[tuple[Path, bytes]]:
+    for path in sorted(filter(is_saved_work, folder.glob(pattern))):
         content = path.read_bytes()
         if path.stem.endswith(checksum(content)):
-            return content
-        self.damaged.append(path.name)
-        path.unlink()
-        return None
+            yield path, content
+        else:
+            message = f"The saved part {path.name} was damaged, and is computed again."
+            warnings.warn(message, stacklevel=2)
+            path.unlink()
+
+
+def is_saved_work(path: Path) -> bool:
+    return bool(re.fullmatch(r"(part|model|recheck)-[0-9a-f]{16}-[-0-9a-f]{16,}", path.stem))
 
 
 def _encode(records: list[Record]) -> bytes:

@@ -7,17 +7,21 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import salcheck
-from salcheck.digest import digest
+from salcheck.digest import Numbering, digest
 from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe, suggest
+from salcheck.network.classifier import tensors_of
 from salcheck.network.lineup import Lineup, Trial
 from salcheck.network.retraining import Retrainer
 from salcheck.network.variants import THE_TRAINED
 from salcheck.plugins.resolve import Plugin
+from salcheck.sources import code_of
 from salcheck.suite.validated import Suite
-from salcheck.work.job import ITSELF, Job, Problem, Record, Task, Unit
+from salcheck.work.job import LOGITS, Job, Problem, Record, Unit
 from salcheck.work.progress import Progress
+from salcheck.work.recheck import Recheck
 from salcheck.work.remote import run_remotely
 from salcheck.work.schedule import Schedule
 from salcheck.work.setup import Setup
@@ -25,6 +29,17 @@ from salcheck.work.store import FolderStore, Store
 from salcheck.work.worker import Worker
 
 MOST_PAIRS = 200_000_000
+# These settings choose values or sum them up, but change none.
+_NOT_IN_VALUES = {
+    "views",
+    "layers",
+    "repeats",
+    "threshold",
+    "require",
+    "pictures",
+    "batch_size",
+    "device",
+}
 
 
 class Study:
@@ -35,17 +50,15 @@ class Study:
         self.problems: list[tuple[Plugin, str, str]] = []
         self.deadline = float("inf")
         settings, count = suite.settings, len(setup.samples)
-        self.store = Store(count)
-        if folder is not None:
-            context = digest(
-                salcheck.__version__, setup.template, setup.data.hash(), setup.targets,
-                settings.seed, settings.output, settings.tuned, setup.network.channel_axis,
-            )  # fmt: skip
-            self.store = FolderStore(count, folder, context[:16])
-        self._by_content = folder is not None
+        self.store = (
+            Store(count) if folder is None else FolderStore(count, folder, _context(suite, setup))
+        )
         self.keys: dict[Plugin, str] = {}
+        self.reused: dict[str, Any] = {}
+        self._numbering = Numbering()
         retrainer = self._retrainer if suite.training else None
-        self._lineup = Lineup(setup.workshop, retrainer, settings.repeats, settings.seed)
+        targets = setup.targets.tolist() if folder else []
+        self._lineup = Lineup(setup.workshop, retrainer, settings.repeats, settings.seed, targets)
         self.trials: list[Trial] = []
         for randomization in suite.randomizations:
             with self._guard(randomization, strict=True):
@@ -78,23 +91,17 @@ class Study:
         )
         self.worker = Worker(self.job, setup.workshop)
         self._dropped: dict[str, Problem] = {}
-        self._rehearsed: set[str] = set()
+        self._pace = 0.0
 
-    def rehearse(self, everyone: bool = False) -> None:
-        """Try the plugins on a few samples. Those whose values are all saved need no trying."""
-        job = self.job
-        subjects = [
-            subject
-            for subject in (*job.explainers, *job.controls)
-            if subject not in self._rehearsed
-            if everyone or Task(subject, "trained", ITSELF) not in self.store.values
-        ]
-        self._rehearsed.update(subjects)
+    def rehearse(self) -> None:
+        """Try the plugins on a few samples."""
+        job, began = self.job, time.perf_counter()
         count = min(self.store.count, self.setup.chunk_rows)
         # A first chunk that is tiny anyway is tried whole, and its maps serve the run.
         tiny = count <= 32 and count * self.setup.data.inputs.row_bytes <= 1 << 17
         rows = self.setup.rows(0, count if tiny else min(2, count))
-        self._take(self.worker.rehearse(rows, subjects))
+        self._take(self.worker.rehearse(rows, [*job.explainers, *job.controls]))
+        self._pace = (time.perf_counter() - began) / len(rows)
         for table in (job.explainers, job.controls, job.metrics, job.measures):
             for key in self._dropped.keys() & table.keys():
                 del table[key]
@@ -110,16 +117,20 @@ class Study:
             self.job.variants |= {variant.key: variant for variant in trial.twins + trial.variants}
 
     def compute(self, executor: Executor | None) -> None:
-        if executor is not None:
-            self.rehearse(everyone=True)
-        schedule = Schedule(self.job, self.trials, self.store, self.setup.chunk_rows)
+        changed = self._resume(self.store) if isinstance(self.store, FolderStore) else []
+        schedule = Schedule(self.job, self.trials, self.store, self.setup.chunk_rows, self._pace)
+        self.reused = {
+            "share": schedule.saved_share,
+            "models": self.store.models_reused,
+            "changed": changed,
+        }
         self._progress.begin("Comparing maps", schedule.total)
         pieces = schedule.pieces(self.setup.rows, whole_chunks=executor is None)
         units = (Unit(rows, tasks, dict(self._dropped)) for rows, tasks in pieces)
         if executor is None:
             records: Iterator[Record] = (r for unit in units for r in self.worker.run(unit))
         else:
-            records = run_remotely(executor, self.job, self._own_code(), units)
+            records = run_remotely(executor, self.job, units)
         try:
             for record in records:
                 self._take(record)
@@ -136,6 +147,15 @@ class Study:
         return {
             p: self.keys[p] for p in plugins if p in self.keys and self.keys[p] not in self._dropped
         }
+
+    def _resume(self, store: FolderStore) -> list[str]:
+        """Take up the saved work that still holds. Returns the labels of what has changed."""
+        self._progress.begin("Checking a few values")
+        recheck = Recheck(self.job, self.trials, self.setup, store.recheck())
+        store.resume(recheck.is_stale, recheck.record())
+        if LOGITS in recheck.changed:
+            return ["the model"]
+        return [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
 
     def _take(self, record: Record) -> None:
         self.store.add(record)
@@ -159,14 +179,13 @@ class Study:
             yield
         except NotApplicable as error:
             self._drop(randomization, "skipped", str(error))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             unsaved = isinstance(error, OSError) and error.errno == errno.ENOSPC
             if unsaved or isinstance(error, SalcheckError if strict else BudgetSpent):
                 raise
             self._drop(randomization, "failed", describe(error))
 
     def _keyed(self, plugins: list[Plugin]) -> dict[str, Plugin]:
-        masks = self.setup.data.masks
         keyed = {}
         for plugin in plugins:
             role = plugin.where.partition("[")[0]
@@ -178,10 +197,8 @@ class Study:
                 self._drop(plugin, "skipped", "its maps are never negative: it has no signed view.")
                 continue
             key = f"{role} {plugin.label}"
-            if self._by_content:
-                key = digest(
-                    role, plugin.fingerprint(), masks.hash if masks and role == "measures" else ""
-                )
+            if isinstance(self.store, FolderStore):
+                key = self._numbering.key(digest(role, plugin.fingerprint()), plugin.identity)
             self.keys[plugin], keyed[key] = key, plugin
         return keyed
 
@@ -223,9 +240,14 @@ class Study:
         if time.monotonic() > self.deadline:
             raise BudgetSpent("the time budget is spent.")
 
-    def _own_code(self) -> object:
-        """What a worker cannot import: the model's code, and plugins that no package holds."""
-        plugins = [*self.keys, *self.suite.randomizations]
-        plugins += [v for p in plugins for v in p.options.values() if isinstance(v, Plugin)]
-        classes = {type(module) for module in self.setup.template.modules()}
-        return list(classes), [plugin.target for plugin in plugins if not plugin.package]
+
+def _context(suite: Suite, setup: Setup) -> str:
+    """The plain hash of what all values depend on."""
+    model, data = setup.template, setup.data
+    classes = [type(module) for module in model.modules()]
+    return digest(
+        salcheck.__version__, tensors_of(model), [each.__qualname__ for each in classes],
+        list(dict.fromkeys(classes)), suite.sources.get("model", {}).get("arguments"),
+        data.hash(), data.masks and data.masks.hash, setup.targets,
+        suite.settings.model_dump(exclude=_NOT_IN_VALUES), other=code_of,
+    )[:16]  # fmt: skip

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 
@@ -13,6 +14,7 @@ from salcheck.work.chunk import Chunk
 from salcheck.work.job import Job, Problem, Record, Rows, Task, Unit
 
 KEPT_DRAW_BYTES = 512 << 20
+SECONDS_A_RECORD, MOST_VARIANTS_A_RECORD = 2.0, 16
 
 
 class Worker:
@@ -47,7 +49,7 @@ class Worker:
         network, left = self.workshop.network, dict.fromkeys(tasks)
         if len(rows) <= network.rows:
             try:
-                for record in self._chunk_for(rows).run(tasks):
+                for record in self._by_the_clock(self._chunk_for(rows), tasks):
                     record.notes["path"] = network.path
                     yield record
                     for task in record.finished:
@@ -60,6 +62,19 @@ class Worker:
         size = network.rows
         for start in range(0, len(rows), size):
             yield from self._run(rows[start : start + size], list(left))
+
+    def _by_the_clock(self, chunk: Chunk, tasks: list[Task]) -> Iterator[Record]:
+        """A chunk scores many variants together, so it gets only as many as are soon done."""
+        varied = [task for task in tasks if task.against in self.job.variants]
+        yield from chunk.run([task for task in tasks if task.against not in self.job.variants])
+        groups = [list(group) for _, group in groupby(varied, lambda task: task.against)]
+        count = 1
+        while groups:
+            began = time.perf_counter()
+            yield from chunk.run([task for group in groups[:count] for task in group])
+            each = (time.perf_counter() - began) / count
+            del groups[:count]
+            count = min(MOST_VARIANTS_A_RECORD, max(1, int(SECONDS_A_RECORD / each)))
 
     def _chunk_for(self, rows: Rows) -> Chunk:
         """The latest chunk is kept: the next unit often needs the same trained maps."""

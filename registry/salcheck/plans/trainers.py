@@ -1,0 +1,44 @@
+"""What a plan's trainers do, since a hash of their code misses the files and settings they read."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+
+from salcheck.network.logits import Head
+from salcheck.network.trainer import Behaviour, behaves_alike, trial_training
+from salcheck.suite.file import SuiteFile
+from salcheck.suite.training import Training
+from salcheck.suite.validated import Data
+from salcheck.work.setup import Setup
+
+Trainers = dict[str, Behaviour]
+"""By the name of the model or arm that is trained."""
+
+
+def repeatable_trial(
+    fresh: Callable[[], nn.Module], head: Head, data: Data, training: Training
+) -> Behaviour:
+    """None for a trainer that ignores its seed: it would never agree with its own record."""
+    first, second = (trial_training(fresh, head, data, training) for _ in range(2))
+    return first if behaves_alike(first, second) else None
+
+
+def trainer_of_suite(file: SuiteFile) -> Trainers:
+    """Only training samples are read."""
+    if file.keys.training is None or (given := file.training()).inputs is None:
+        return {}
+    data = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
+    setup = Setup(file.model.model, data, None, file.keys.model_copy(update={"tuned": False}))
+    start = setup.workshop.draw(setup.workshop.everything, "twins")
+    fresh = partial(setup.network.materialize, start)
+    return {"model": repeatable_trial(fresh, setup.network.head, data, given)}
+
+
+def changed_trainers(then: Trainers, now: Trainers, tolerance: float) -> list[str]:
+    return [
+        name
+        for name in then
+        if name in now
+        if (then[name] or now[name]) and not behaves_alike(then[name], now[name], tolerance)
+    ]

@@ -1,0 +1,141 @@
+"""Which folder a run gets, and whether it may write there."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from salcheck.errors import SalcheckError
+from salcheck.results.folder import (
+    DECISION,
+    FILES,
+    FORMAT,
+    WORK,
+    holds_decisions,
+    refuse_newer,
+    remove_figures,
+)
+from salcheck.results.ownership import FILE_LIST, OwnFiles
+from salcheck.saving import checksum, write_atomically
+from salcheck.suite.file import SuiteFile
+from salcheck.work.store import is_saved_work
+
+RESULTS = Path("salcheck-results")
+LOCK = ".salcheck.lock"
+# All ablations claim a folder alike, so that each sees the others' looks at the test split.
+ABLATION = {"commands": "ablate"}
+ABLATION_FILES = (DECISION, "report.html")
+
+
+def default_folder(file: SuiteFile) -> Path:
+    """The first suite file of a name gets that name, and others get a number after it."""
+    # Relative, so that a project keeps its folders when it moves.
+    place = "ready" if file.is_ready else os.path.relpath(file.path.resolve(), Path.cwd())
+    owner = checksum(os.fsencode(place))
+    for number in count(1):
+        name = file.path.stem + (f"-{number}" if number > 1 else "")
+        mark = RESULTS / f".{name}.suite"
+        try:
+            RESULTS.mkdir(exist_ok=True)
+            if not mark.exists() and (number == 1 or not (RESULTS / name).exists()):
+                with suppress(FileExistsError), mark.open("x") as new:
+                    new.write(owner)
+            if mark.exists() and mark.read_text() == owner:
+                break
+        except OSError as error:
+            raise SalcheckError(
+                f"cannot save to {RESULTS}: {error.strerror}. Pass --out."
+            ) from error
+    return RESULTS / name
+
+
+class Claim:
+    """A folder that one run holds. Nothing in it changes before `begin`."""
+
+    def __init__(self, folder: Path, identity: dict[str, str], overwrite: bool) -> None:
+        self.folder, self.work, self._identity = folder, folder / WORK, identity
+        held, decided = self._held(), holds_decisions(folder)
+        if decided and identity != ABLATION:
+            raise SalcheckError(
+                f"{folder} holds an ablation and its record of looks at the test split, which not"
+                " even --overwrite replaces. Choose another folder."
+            )
+        self._afresh = overwrite
+        others = {path.name for path in folder.iterdir()} - {LOCK, WORK, FILE_LIST, ".DS_Store"}
+        if not overwrite and held != identity and (held or others):
+            what = "files that are not a salcheck result"
+            if held == ABLATION:
+                what = "an unfinished ablation"
+            elif held and identity == ABLATION:
+                what = "the work of `salcheck run`"
+            elif held:
+                what = "a result for other " + " and ".join(
+                    part for part in identity if held.get(part) != identity[part]
+                )
+            raise SalcheckError(
+                f"{folder} holds {what}. Choose another folder, or pass --overwrite"
+                " (overwrite=True), which replaces only salcheck's own files."
+            )
+        if not overwrite and (folder / "run.json").is_file():
+            refuse_newer(folder / "run.json")
+        OwnFiles(folder).refuse_others(ABLATION_FILES if identity == ABLATION else FILES)
+
+    def begin(self) -> None:
+        OwnFiles(self.folder).save()
+        if self._afresh:
+            remove_figures(self.folder)
+            OwnFiles(self.folder).remove()
+            for path in self.work.glob("*"):
+                # An ablation keeps each plan's work in a folder. Those with a decision stay.
+                if re.fullmatch(r"[0-9a-f]{16}(-\d+)?", path.name) and path.is_dir():
+                    if not (path / DECISION).exists():
+                        shutil.rmtree(path)
+                elif is_saved_work(path) or path.name == "budget.json":
+                    path.unlink()
+        self.work.mkdir(exist_ok=True)
+        for draft in (*self.folder.glob(".*.salcheck-draft"), *self.work.glob(".*.salcheck-draft")):
+            draft.unlink()
+        record = {"format": FORMAT, "hashes": self._identity}
+        write_atomically(self.work / "identity.json", json.dumps(record).encode())
+
+    def _held(self) -> dict[str, str]:
+        for path in (self.work / "identity.json", self.folder / "run.json"):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                return dict(json.loads(path.read_bytes())["hashes"])
+        return {}
+
+
+@contextmanager
+def claimed(folder: Path, identity: dict[str, str], overwrite: bool) -> Iterator[Claim]:
+    """Hold a folder against other runs. The system frees the lock however the process ends."""
+    from filelock import FileLock, Timeout
+
+    try:
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SalcheckError(
+            f"cannot save to {folder}, which cannot be made a folder: {error.strerror}."
+        ) from error
+    try:
+        if not (folder / LOCK).exists():
+            Claim(folder, identity, overwrite)  # A stranger's folder is refused untouched.
+        with FileLock(folder / LOCK, timeout=0):
+            yield Claim(folder, identity, overwrite)
+    except Timeout:
+        is_new = False
+        raise SalcheckError(
+            f"another run is already writing to {folder}. Wait for it to end."
+        ) from None
+    except OSError as error:
+        raise SalcheckError(
+            f"cannot save to {folder}: {error}. Saved work is kept, and the same command goes on"
+            " from there."
+        ) from error
+    finally:
+        if is_new and folder.is_dir() and {path.name for path in folder.iterdir()} <= {LOCK}:
+            shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+TEXT = "Net does not use this module."
