@@ -161,6 +161,18 @@ def test_each_project_gets_its_own_helper_modules_as_they_are_now(project, facto
     assert values(project) == second
 
 
+def test_an_import_inside_a_function_does_not_get_another_projects_module(project, monkeypatch):
+    other = shutil.copytree(project, project.with_name("b"))
+    edit(other / "unused.py", "Net does not use this module.", "b")
+    edit(other / "net.py", "import unused\n", "")
+    edit(
+        other / "mine.py", "return batch", "import unused; assert unused.TEXT == 'b'; return batch"
+    )
+    salcheck.run_suite("single.toml")
+    monkeypatch.syspath_prepend(other)
+    assert salcheck.run_suite(other / "single.toml").ok
+
+
 def test_an_edit_of_a_helper_counts_even_where_the_recheck_cannot_see_it(project):
     salcheck.run_suite("single.toml", "out")
     edit("unused.py", "does not", "never")
@@ -271,6 +283,7 @@ def test_secrets_are_known_by_their_name_or_their_form():
     assert public(plain) == plain
     secret = {"HF_TOKEN": "hush", "headers": {"Authorization": "hush"}, "apiKey": ["hush"]}
     secret |= {"a": "https://ann:hush@a.org/?sig=hush", "b": "hf_" + "hush" * 8}
+    secret |= {"c": "host=a;Password=hush", "d": "Client(token='hush')"}
     assert "hush" not in str(public(secret)) and public(public(secret)) == public(secret)
 
 

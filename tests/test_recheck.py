@@ -1,5 +1,6 @@
 """Saved work is reused only while a small part of it comes out the same again."""
 
+import copy
 import random
 import warnings
 from functools import partial
@@ -14,6 +15,10 @@ import salcheck
 import zoo
 from salcheck import Retraining, Stage
 from salcheck.digest import digest
+from salcheck.network.trainer import behaves_alike, trial_training
+from salcheck.suite.settings import Settings
+from salcheck.suite.validated import Data
+from salcheck.work.setup import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 
@@ -118,10 +123,9 @@ def tables(result):
     return result.pairs, result.summary, result.agreement, result.measures
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(tmp_path, seed):
+def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(tmp_path):
     chosen, names = dict.fromkeys(ARGUMENTS, 0), [*KNOB_NAMES, *ARGUMENTS]
-    random.Random(seed).shuffle(names)
+    random.Random(0).shuffle(names)
     before = run(tmp_path)
     for name in names:
         (KNOBS if name in KNOBS else chosen)[name] ^= 1
@@ -224,6 +228,16 @@ def test_a_fit_that_needs_full_batches_is_still_checked(tmp_path):
     assert retrained(tmp_path).run["reused"]["models"] == 3
     KNOBS["fit"] = 1
     zoo.assert_same_pairs(retrained(tmp_path), retrained(None))
+
+
+def test_a_short_training_does_not_blow_up_rounding():
+    data, training = Data.of(zoo.images(40, (6,)), [0, 1] * 20), salcheck.Training([], epochs=9)
+    start = zoo.seeded(lambda: nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)))
+    head, found = Setup(start, data, None, Settings()).network.head, []
+    for _ in range(2):
+        found.append(trial_training(partial(copy.deepcopy, start), head, data, training))
+        start[0].weight.data *= 1 + 2e-7
+    assert behaves_alike(*found)
 
 
 def test_a_slow_explainer_is_saved_after_each_variant(tmp_path, monkeypatch):

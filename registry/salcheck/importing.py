@@ -42,13 +42,15 @@ def _modules_of(folder: Path, base: Path) -> Iterator[None]:
     """Import from `folder`, with the helper modules of other projects out of sight."""
     _forget_if_edited(folder)
     _forget_if_edited(base)
-    hidden = _hide(
+    others = [
         name
         for owner, modules in _loaded.items()
         for name, (module, _) in modules.items()
         if owner not in (folder, base) and sys.modules.get(name) is module
-    )
-    shadowed = _hide(_namesakes(folder))
+    ]
+    for name in list(_namesakes(folder)):
+        del sys.modules[name]
+    hidden = {name: sys.modules.pop(name) for name in others if name in sys.modules}
     own = _loaded.setdefault(folder, {})
     sys.modules.update({name: module for name, (module, _) in own.items()})
     before = set(sys.modules)
@@ -64,12 +66,7 @@ def _modules_of(folder: Path, base: Path) -> Iterator[None]:
                 own[name] = sys.modules[name], _text(sys.modules[name])
         # Code that was loaded before may still import them from inside a function.
         taken = {name.partition(".")[0] for name in sys.modules}
-        earlier = (hidden | shadowed).items()
-        sys.modules.update({k: v for k, v in earlier if k.partition(".")[0] not in taken})
-
-
-def _hide(names: Iterator[str]) -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(names)}
+        sys.modules.update({k: v for k, v in hidden.items() if k.partition(".")[0] not in taken})
 
 
 def _namesakes(folder: Path) -> Iterator[str]:

@@ -12,6 +12,7 @@ _SECRET_NAME = re.compile(
 _SECRET_TEXT = re.compile(
     r"\b(?:hf_|gh[pousr]_|sk-|AKIA)[A-Za-z0-9][\w-]*[A-Za-z0-9]{15}[\w-]*"  # Well-known tokens.
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?i:(?<=token=)|(?<=password=)|(?<=secret=)|(?<=api_key=))'?[^\s;,&)'<]+'?"
     r"|(?<=://)[^\s/'\"]+(?=@)"  # The user and password in an address.
 )
 _QUERY = re.compile(r"(://[^\s?'\"]*\?)([^\s'\"]+)")

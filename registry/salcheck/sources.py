@@ -37,8 +37,10 @@ def is_own_file(top: str, file: str) -> bool:
         return False
     if "site-packages" in file or "dist-packages" in file:
         return False
-    path = Path(file)
-    return not any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
+    path = Path(file)  # A relative one is made up, as for `torch.classes`.
+    return path.is_absolute() and not any(
+        each.name in _installed_in(each.parent) for each in (path, *path.parents)
+    )
 
 
 @cache
@@ -62,15 +64,16 @@ def code_of(thing: Any) -> tuple[Any, ...]:
 def source_hash(thing: Any, installed: bool = False) -> str:
     """Of the file that defines `thing`, and of the user's files that it imports, however deep.
 
-    A library counts by its version, unless `installed` asks for the files of its package too.
+    In a library, its version stands for the imports, unless `installed` asks to follow them.
     """
     definition = _definition(thing)
     name = getattr(definition, "__module__", None) or ""
     module, top = sys.modules.get(name), name.partition(".")[0]
-    if not (installed or is_own(module)):
-        return f"{top} {vars(sys.modules.get(top, sys)).get('__version__', '')}"
     file = file_of(module)
     files = [Path(file)] if file and Path(file).suffix == ".py" and Path(file).is_file() else []
+    if not (installed or is_own(module)):
+        version = vars(sys.modules.get(top, sys)).get("__version__", "")
+        return f"{top} {version} {checksum(b''.join(each.read_bytes() for each in files))}"
     for each in files:
         files += sorted(set(_imported_files(each, top if installed else "")) - set(files))
     if name != "__main__":

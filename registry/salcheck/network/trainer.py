@@ -19,7 +19,7 @@ from salcheck.suite.validated import Data
 MOST_EPOCHS = 400
 STEADY_SHARE = 0.8
 MEMORIZED = 0.98
-TRIAL_SAMPLES, TRIAL_EPOCHS, TRIAL_SEED = 32, 2, 20_240_229
+TRIAL_SAMPLES, TRIAL_EPOCHS, TRIAL_SEED = (32, 256), 2, 20_240_229
 
 Behaviour = list[float] | None
 """How a short training moved some logits. None if it gave no numbers."""
@@ -100,22 +100,33 @@ def trial_training(
             found = _logits(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
         return found.reshape(len(found), -1)[:, :16].flatten().double().cpu()
 
-    count, moved = TRIAL_SAMPLES, None
-    while count < 8 * max(len(labels), TRIAL_SAMPLES) and (moved is None or not moved.any()):
-        few, taught = data, labels
-        if count < len(labels):
+    def attempt(count: int, double: bool) -> Tensor:
+        few, taught, model = data, labels, fresh().double() if double else fresh()
+        if double or count < len(labels):
             chosen = data.inputs.spread(count, TRIAL_SEED)
             inputs, extras = data.read(chosen)
-            few, taught = Data.of(inputs, extra_inputs=extras), labels[chosen]
-        count, moved = count * 8, None
-        repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
-        with repeatable, suppress(Exception, SystemExit):  # The real training reports errors.
-            before = logits(model := fresh())
-            if fit is None:
-                train(model, head, few, taught, TRIAL_SEED, short)
-            else:
-                model = train_with(fit, model, few, taught, TRIAL_SEED)
-            moved = logits(model) - before
+            few = Data.of(inputs.double() if double else inputs, extra_inputs=extras)
+            taught = labels[chosen]
+        before = logits(model)
+        if fit is None:
+            train(model, head, few, taught, TRIAL_SEED, short)
+        else:
+            model = train_with(fit, model, few, taught, TRIAL_SEED)
+        return logits(model) - before
+
+    moved = None
+    for count in sorted({min(count, len(labels)) for count in (*TRIAL_SAMPLES, len(labels))}):
+        # In single precision, Adam blows up the rounding in a gradient that should be zero, as
+        # before a batch norm. Two machines then differ by percents.
+        for double in (True, False) if count <= TRIAL_SAMPLES[-1] else (False,):
+            repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
+            with repeatable, suppress(Exception, SystemExit):  # The real training reports errors.
+                moved = attempt(count, double)
+                break
+        else:
+            moved = None
+        if moved is not None and moved.any():
+            break
     return None if moved is None or not moved.isfinite().all() else moved.tolist()
 
 
