@@ -333,7 +333,7 @@ def test_nesting_and_repeats_have_limits():
     assert zoo.run(explainers=[nested(3)], repeats=1).ok
     for settings, limit in (
         ({"explainers": [nested(4)]}, "more than 3 deep"),
-        ({"repeats": 10**9}, "limit is 1,000"),
+        ({"repeats": 10**5}, "limit is 1,000"),
         ({"randomizations": [{"name": "full", "repeats": 1001}]}, "limit is 1,000"),
     ):
         with pytest.raises(salcheck.SalcheckError, match=limit):

@@ -79,7 +79,7 @@ def source_hash(thing: Any, installed: bool = False) -> str:
     if name != "__main__":
         return files_hash(files)
     # A script also holds the call of salcheck, which is edited to make a suite grow.
-    with suppress(OSError, TypeError):
+    with suppress(Exception):  # A notebook or a prompt may keep no source.
         return checksum((files_hash(files[1:]) + inspect.getsource(definition)).encode())
     return files_hash(files[1:])
 

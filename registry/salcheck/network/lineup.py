@@ -18,8 +18,6 @@ from salcheck.plugins.resolve import Plugin
 from salcheck.seeding import seeded
 from salcheck.sources import code_of
 
-MOST_REPEATS = 1000
-
 
 @dataclass(eq=False)
 class Trial:
@@ -104,13 +102,8 @@ class Lineup:
                 raise ValueError(f"the model has no trained tensor {min(unknown)!r}")
             tensors = tuple(name for name in everything if name in chosen)
         default = randomization.traits.repeats or self._repeats
-        if (asked := randomization.repeats or default) > MOST_REPEATS:
-            raise SalcheckError(
-                f"repeats: it is {asked:,} for {randomization.label}, and the limit is"
-                f" {MOST_REPEATS:,}. Use fewer: 5 to 20 are usual."
-            )
         if stage.retrain is None:
-            return Trial(randomization, stage, asked, tensors)
+            return Trial(randomization, stage, randomization.repeats or default, tensors)
         with located(randomization.where):
             if self._retrainer is None:
                 raise SalcheckError(

@@ -28,7 +28,7 @@ from salcheck.work.setup import Setup
 from salcheck.work.store import FolderStore, Store
 from salcheck.work.worker import Worker
 
-MOST_PAIRS = 200_000_000
+MOST_PAIRS, MOST_REPEATS = 200_000_000, 1000
 # These settings choose values or sum them up, but change none.
 _NOT_IN_VALUES = {
     "views",
@@ -224,6 +224,12 @@ class Study:
                 f"the result would have {pairs:,} rows of pairs, and the limit is {MOST_PAIRS:,}."
                 " Use fewer samples or repeats, or split the suite."
             )
+        for trial in self.trials:
+            if trial.repeats > MOST_REPEATS:
+                raise SalcheckError(
+                    f"repeats: it is {trial.repeats:,} for {trial.randomization.label}, and the"
+                    f" limit is {MOST_REPEATS:,}. Use fewer: 5 to 20 are usual."
+                )
         for index, requirement in enumerate(suite.settings.require):
             stages = [
                 trial.stage.name
