@@ -31,15 +31,14 @@ class Workload:
 def lab():
     inputs = torch.tensor(glyphs.dataset()["inputs"][300:320])
     stages = {"all": ["head", "conv2", "conv1"]}
-    return Workload(
-        glyphs.trained_cnn(), inputs, [{"name": "gradcam"}], "full", stages, 30, "conv2"
-    )
+    explainers = [{"name": "gradcam", "layer": "conv2"}]
+    return Workload(glyphs.trained_cnn(), inputs, explainers, "full", stages, 30, "conv2")
 
 
 def card():
     images = torch.tensor(digits.dataset()["inputs"])
     explainers = [
-        {"name": "gradcam"},
+        {"name": "gradcam", "layer": "conv2"},
         {"name": "integrated_gradients", "steps": 32},
         {"name": "shap_gradient", "samples": 32, "background": images[1::157]},
     ]

@@ -110,7 +110,9 @@ def test_the_training_table_takes_ready_checkpoints(project):
     suite = edit(
         project, "repeats = 3", 'randomizations = ["labels"]\n[training]\ncheckpoints = ["best.pt"]'
     )
-    assert set(salcheck.run_suite(suite).summary["verdict"]) == {"unchanged"}
+    summary = salcheck.run_suite(suite).summary
+    assert summary["retained"].tolist() == pytest.approx([1] * len(summary))
+    assert set(summary["reason"]) == {"the stage did not move the model's own score"}
 
 
 def test_a_failing_plugin_exits_with_1_and_the_rest_is_saved(project, command):

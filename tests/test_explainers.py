@@ -58,7 +58,7 @@ def test_gradcam_weighs_by_the_mean_gradient_not_the_sum():
 
 @pytest.mark.parametrize(
     ("family", "layer", "mode"),
-    [("conv1d", "5", "linear"), ("conv2d", "5", "bilinear"), ("conv3d", "5", "trilinear"),
+    [("conv1d", "6", "linear"), ("conv2d", "6", "bilinear"), ("conv3d", "6", "trilinear"),
      ("torchvision resnet", "layer4", "bilinear")],
 )  # fmt: skip
 def test_gradcam_agrees_with_captum_at_its_default_layer(family, layer, mode):

@@ -67,6 +67,7 @@ def test_a_model_that_memorized_random_labels_has_other_gradients_than_its_twin(
         fitted(small, data, epochs=1, seed=0),
         data["inputs"][::50],
         data["labels"][::50],
+        labels=data["labels"][::50],
         explainers=["gradient"],
         randomizations=["labels"],
         views=["signed"],

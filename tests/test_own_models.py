@@ -11,17 +11,7 @@ from torch.testing import assert_close
 
 import salcheck
 import zoo
-
-
-class Custom(nn.Module):
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x, **extras):
-        return self.body(self, x, **extras)
+from zoo import Custom
 
 
 def default_layer(model, inputs):
@@ -116,7 +106,7 @@ def test_time_steps_are_not_mistaken_for_patches():
     parts = {"gru": nn.GRU(4, 4, batch_first=True), "fc": nn.Linear(4, 3)}
     assert default_layer(
         Custom(columns, conv=nn.Conv2d(1, 4, 3, padding=1), **parts), zoo.images(2, (1, 16, 64))
-    ) == ["conv"]
+    ) == ["conv+relu"]
     rows = Custom(lambda m, x: m.fc(m.gru(x[:, 0])[0].mean(1)), **parts)
     assert default_layer(rows, zoo.images(2, (1, 16, 4))) is None
 
@@ -127,7 +117,7 @@ def test_an_attention_gate_is_not_the_last_block():
         return m.fc((features * m.gate(features).sigmoid()).mean((2, 3)))
 
     model = Custom(pooled, conv=nn.Conv2d(1, 4, 3), gate=nn.Conv2d(4, 1, 1), fc=nn.Linear(4, 3))
-    assert default_layer(model, zoo.images()) == ["conv"]
+    assert default_layer(model, zoo.images()) == ["conv+relu"]
 
 
 @pytest.mark.parametrize(

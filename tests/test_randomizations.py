@@ -235,7 +235,7 @@ def test_random_class_explains_another_class_seeded_for_each_sample():
 
 
 def test_random_class_skips_the_magnitude_of_a_single_logit():
-    result = zoo.run(zoo.cnn(classes=1), randomizations=["random_class"])
+    result = zoo.run(zoo.cnn(classes=1), targets=1, randomizations=["random_class"])
     assert list(result.summary["view"]) == ["signed"]
     assert result.summary["mean"].item() == pytest.approx(-1)
     assert "single logit" in result.problems["reason"].item()

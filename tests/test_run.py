@@ -190,7 +190,7 @@ def test_with_one_logit_class_zero_explains_its_negative(finish, batch_size):
 @pytest.mark.parametrize(
     ("shape", "skipped"),
     [
-        ((8, 12), {"gradcam", "sobel", "gaussian"}),
+        ((8, 12), {"gradcam", "ssim"}),
         ((8, 3, 128), {"ssim", "sobel", "gaussian"}),
         ((4, 3, 24, 40), set()),
         ((3, 3, 3, 3), {"ssim"}),
@@ -406,7 +406,7 @@ def test_running_out_of_memory_halves_the_chunk_and_keeps_noise_unchanged():
 
 def test_accuracy_near_chance_gets_a_warning_with_the_likely_causes():
     with pytest.warns(UserWarning, match="near chance.*weights.*preprocessing.*class order"):
-        zoo.run(inputs=zoo.images(12), targets=TARGETS * 2, repeats=1)
+        zoo.run(inputs=zoo.images(12), labels=TARGETS * 2, repeats=1)
 
 
 def with_nan():

@@ -51,7 +51,7 @@ def test_a_saved_result_loads_whole_and_holds_no_pickle(tmp_path):
         pd.testing.assert_frame_equal(getattr(loaded, name), getattr(result, name))
     assert loaded.run == json.loads(json.dumps(result.run))
     assert loaded.run["stages"][0]["tensors"] == ["fc.weight", "fc.bias"]
-    assert loaded.run["suite"]["explainers"][0]["layers"] == ["conv2"]
+    assert loaded.run["suite"]["explainers"][0]["layers"] == ["conv2+relu"]
     assert {"run.json", "summary.csv", "pairs.parquet", "report.html"} < {
         p.name for p in tmp_path.iterdir()
     }

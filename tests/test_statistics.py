@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from salcheck.stats.cells import Levels, cell
+from salcheck.stats.cells import Change, Levels, cell
 from salcheck.stats.intervals import estimate
 
 SIMILARITY = Levels(perfect=1, rerun=1, resampled=1, chance=0, distance=False)
+
+
+def changed(pairs, model_retained=0):
+    return Change(model_retained, np.zeros(len(pairs), bool), np.zeros(len(pairs), bool))
 
 
 @pytest.mark.parametrize("sizes", [[1] * 10, [8] * 10, [1, 1, 2, 2, 3, 3, 5, 8, 13, 30]])
@@ -49,7 +53,7 @@ def test_the_closed_form_is_what_resampling_repeats_and_groups_gives():
 def test_figures_are_over_the_repeats_means_and_leave_out_what_is_undefined():
     pairs = np.array([[0.1, 0.3, np.nan], [0.6, 0.6, 0.6], [np.nan] * 3, [0.7, 0.7, 0.7]])
     levels = Levels(perfect=1, rerun=0.9, resampled=0.8, chance=0.1, distance=False)
-    found = cell(pairs, np.arange(3), levels, None, 0, 0.5)
+    found = cell(pairs, np.arange(3), levels, None, changed(pairs), 0.5)
     assert (found["mean"], found["median"]) == pytest.approx((0.5, 0.6))
     assert (found["pairs"], found["undefined"], found["undefined_repeats"]) == (12, 4, 1)
     assert found["retained"] == pytest.approx(0.5)
@@ -74,7 +78,9 @@ def around(centre, repeats=5, samples=8, spread=0.01):
     ],
 )
 def test_verdict_rules(pairs, model_retained, verdict, reason):
-    found = cell(pairs, np.arange(pairs.shape[1]), SIMILARITY, None, model_retained, 0.5)
+    found = cell(
+        pairs, np.arange(pairs.shape[1]), SIMILARITY, None, changed(pairs, model_retained), 0.5
+    )
     assert found["verdict"] == verdict
     assert reason in found["reason"]
     assert bool(reason) == bool(found["reason"])
@@ -83,5 +89,7 @@ def test_verdict_rules(pairs, model_retained, verdict, reason):
 @pytest.mark.parametrize(("shift", "side"), [(-0.1, "above"), (0.1, "below"), (0, "level")])
 def test_the_control_is_compared_sample_by_sample(shift, side):
     control = np.linspace(-0.8, 0.8, 8)
-    found = cell(around(0) + control, np.arange(8), SIMILARITY, control + shift, 0, 0.5)
+    found = cell(
+        around(0) + control, np.arange(8), SIMILARITY, control + shift, changed(around(0)), 0.5
+    )
     assert found["versus_control"] == side

@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from scipy.stats import zscore
 from torch.nn import functional as F
 
 import salcheck
@@ -160,3 +161,90 @@ def test_a_requirement_is_not_met_by_an_explainer_that_was_skipped():
     require = [{"explainer": "gradcam", "verdict": "sensitive"}]
     result = zoo.run(zoo.mlp(), zoo.images(6, (12,)), explainers=["gradcam"], require=require)
     assert "no cell was computed" in result.unmet[0]
+
+
+def test_a_map_that_stays_for_half_of_the_pairs_does_not_pass():
+    @salcheck.explainer(signed=False)
+    def picture_or_negative(batch):
+        coin = torch.sin(1e5 * batch.forward(batch.inputs).sum(1)) > 0
+        return torch.where(coin.view(-1, 1, 1, 1), batch.inputs, 1 - batch.inputs)
+
+    summary = zoo.run(inputs=zoo.images(24), explainers=[picture_or_negative], repeats=10).summary
+    assert (summary["retained_high"] < 0.5).all()
+    assert set(summary["verdict"]) == {"inconclusive"}
+    assert summary["reason"].str.contains("of the pairs retain over 0.9").all()
+
+
+def only_the_last_bias(layers):
+    yield salcheck.Stage("bias", [salcheck.Layer("bias", ("fc.bias",))])
+
+
+def nothing_at_all(layers):
+    yield salcheck.Stage("same weights", layers, transform=lambda tensor: tensor)
+    yield salcheck.Stage("same class", retarget=lambda target, classes, rng: target)
+
+
+@pytest.mark.parametrize("randomization", [only_the_last_bias, nothing_at_all])
+def test_a_map_is_not_unchanged_where_the_score_did_not_move(randomization):
+    summary = zoo.run(targets=0, randomizations=[randomization]).summary
+    assert set(summary["verdict"]) == {"inconclusive"}
+    assert summary["reason"].str.contains("did not move the model's own score").all()
+
+
+def deep_network():
+    """Its trained weights carry the input through. Freshly drawn ones lose it on the way."""
+    layers = [m for _ in range(20) for m in (torch.nn.Linear(16, 16), torch.nn.ReLU())]
+    for layer in layers[::2]:
+        torch.nn.init.kaiming_normal_(layer.weight)
+    return torch.nn.Sequential(*layers, torch.nn.Linear(16, 3))
+
+
+@pytest.mark.parametrize("with_extras", [False, True])
+def test_a_randomized_model_that_ignores_its_input_is_revived_or_gives_no_verdict(with_extras):
+    net, inputs = deep_network(), zoo.images(8, (16,)) * 4 - 2
+    model = zoo.Custom(lambda m, x, shift=0: m.net(x) + shift, net=net)
+    extras = {"shift": torch.rand(8, 1)} if with_extras else None
+    result = zoo.run(
+        model, inputs, 0, extra_inputs=extras, views=["signed"], repeats=5,
+        randomizations=["full", {"name": "full", "statistics": "reset", "label": "as drawn"}],
+    )  # fmt: skip
+    revived, faded = result.summary.itertuples()
+    assert [stage["rescaled"] for stage in result.run["stages"]] == [True, False]
+    assert revived.verdict == "sensitive"
+    assert faded.verdict == "undefined"
+    assert "ignores the input" in faded.reason
+    assert salcheck.randomize("full", net, inputs)[0][1](inputs).std(0).min() > 1e-2
+
+
+def test_on_a_table_the_order_of_the_columns_means_nothing():
+    def ramp(batch):
+        return torch.arange(24.0).expand_as(batch.inputs)
+
+    @salcheck.metric()
+    def same_steps(a, b):
+        return (a.diff() == b.diff()).float().mean(1)
+
+    inputs = zoo.images(32, (24,))
+    result = zoo.run(
+        zoo.mlp(24), inputs, explainers=[ramp], metrics=["ssim", same_steps], controls=None
+    )
+    # Rolled, 22 of 23 steps would stay. Permuted, a step is 1 with a probability of 1/24.
+    assert result.summary["chance"][0] == pytest.approx(1 / 24, abs=0.02)
+    assert list(result.problems["plugin"]) == ["ssim"]
+    assert set(result.agreement["other"]) == {"deviation"}
+    expected = np.abs(zscore(inputs.numpy()))
+    np.testing.assert_allclose(salcheck.control("deviation", inputs), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("metric", ["ssim", "hog"])
+def test_patches_that_all_models_share_do_not_count_as_retained(metric):
+    def random_patches(batch):
+        seed = int(1e6 * batch.forward(batch.inputs[:1]).abs().sum())
+        values = torch.rand(len(batch), 1, 6, 6, generator=torch.Generator().manual_seed(seed))
+        return F.interpolate(values, 48)
+
+    summary = zoo.run(
+        inputs=zoo.images(16, (1, 48, 48)), explainers=[random_patches], metrics=[metric],
+        randomizations=["full"], views=["magnitude"], repeats=5,
+    ).summary  # fmt: skip
+    assert abs(summary["retained"].item()) < 0.1

@@ -187,3 +187,58 @@ def assert_same_pairs(first, second, tolerance=1e-6):
     )
     assert len(a)
     pd.testing.assert_series_equal(a, b, atol=tolerance, rtol=0)
+
+
+class Custom(nn.Module):
+    """A model from its forward function and its parts."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.eval()
+
+    def forward(self, x, **extras):
+        return self.body(self, x, **extras)
+
+
+def plain_cnn(channels=3, classes=3):
+    """Its feature maps are those of module 3. Without the last module, it gives 8 features."""
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 6, 3, padding=1), nn.ReLU(), nn.Conv2d(6, 8, 3, 2, 1), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, classes)),
+    ).eval()
+
+
+def stages(model, inputs, **settings):
+    import salcheck
+
+    return [name for name, _ in salcheck.randomize("cascading", model, inputs, **settings)]
+
+
+def default_layer(model, inputs):
+    import salcheck
+
+    names = []
+    salcheck.explain(lambda b: names.append(b.layer_name()) or b.inputs, model, inputs, 1)
+    return names[0]
+
+
+def coarse_cam(model, layer, inputs, arrange=lambda values: values):
+    """Grad-CAM for class 0 by a hook, before it is enlarged."""
+    kept = []
+    with layer.register_forward_hook(lambda *call: kept.append(call[2]) or call[2].clone()):
+        score = logits(model, inputs.clone().requires_grad_())[:, 0].sum()
+    activation, gradient = arrange(kept[0]), arrange(torch.autograd.grad(score, kept[0])[0])
+    weights = gradient.mean(tuple(range(2, gradient.ndim)), keepdim=True)
+    return (weights * activation).sum(1, keepdim=True).relu().detach()
+
+
+def enlarged(maps, size):
+    return F.interpolate(maps, size, mode=("linear", "bilinear", "trilinear")[maps.ndim - 3])
+
+
+def assert_same_maps(found, expected, within=1e-3):
+    assert expected.any()
+    torch.testing.assert_close(found, expected, rtol=0, atol=within * expected.abs().max().item())

@@ -1,7 +1,9 @@
 """Maps made without a model. An explainer has to be more than these."""
 
+from typing import Annotated
+
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from salcheck import ControlBatch, NotApplicable, explainer
@@ -11,7 +13,9 @@ from salcheck import ControlBatch, NotApplicable, explainer
 def sobel(batch: ControlBatch) -> Tensor:
     """Edges: the magnitude of the Sobel derivatives of the channel mean."""
     axes = _spatial_axes(batch)
-    grey = batch.inputs.mean(batch.channel_axis, keepdim=True)
+    grey = (
+        batch.inputs.mean(batch.channel_axis, keepdim=True) if batch.channel_axis else batch.inputs
+    )
     derivatives = []
     for along in axes:
         values = grey
@@ -29,12 +33,20 @@ def sobel(batch: ControlBatch) -> Tensor:
 def gaussian(batch: ControlBatch, *, width: PositiveFloat = 0.25) -> Tensor:
     """A centred blob, whose standard deviation is `width` of each side."""
     axes = _spatial_axes(batch)
-    squares = torch.zeros_like(batch.inputs.narrow(batch.channel_axis or 1, 0, 1))
+    channels = batch.channel_axis
+    squares = torch.zeros_like(batch.inputs.narrow(channels, 0, 1) if channels else batch.inputs)
     for axis in axes:
         size = squares.shape[axis]
         distance = (torch.arange(size).to(squares) - (size - 1) / 2) / (width * size)
         squares += distance.square().reshape(size, *[1] * (squares.ndim - axis - 1))
     return torch.exp(-squares / 2)
+
+
+@explainer(signed=False)
+def deviation(batch: ControlBatch, *, background: Annotated[int, Field(ge=2)] = 256) -> Tensor:
+    """Each feature's distance from its mean, in standard deviations of the run's samples."""
+    spread, mean = torch.std_mean(batch.background(background), 0, correction=0)
+    return ((batch.inputs - mean).abs() / spread).where(spread > 0, 0)
 
 
 def the_input(batch: ControlBatch) -> Tensor:
@@ -48,7 +60,7 @@ def noise(batch: ControlBatch) -> Tensor:
 
 
 def _spatial_axes(batch: ControlBatch) -> list[int]:
-    if batch.channel_axis is None:
+    if batch.channel_axis is None and batch.inputs.ndim < 4:
         raise NotApplicable(
             "it needs pictures, volumes, or signals with `channel_axis` set, not inputs of shape"
             f" (N, {', '.join(map(str, batch.inputs.shape[1:]))})."

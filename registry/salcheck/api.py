@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.errors import SalcheckError, describe, located
+from salcheck.network.anatomy import channel_axis_of
 from salcheck.network.lineup import Lineup
-from salcheck.network.network import channel_axis_of
 from salcheck.network.retraining import Retrainer
 from salcheck.pipeline import execute, insulated
 from salcheck.plans.single import run_file
@@ -43,7 +43,7 @@ def run(
     explainers: Sequence[Any] = DEFAULT_PLUGINS["explainers"],
     randomizations: Sequence[Any] = DEFAULT_PLUGINS["randomizations"],
     metrics: Sequence[Any] = DEFAULT_PLUGINS["metrics"],
-    controls: Sequence[Any] = DEFAULT_PLUGINS["controls"],
+    controls: Sequence[Any] | None = None,
     measures: Sequence[Any] = DEFAULT_PLUGINS["measures"],
     views: Sequence[str] = _DEFAULT.views,
     layers: Sequence[str] | None = None,
@@ -60,6 +60,8 @@ def run(
     progress: bool = True,
     *,
     overwrite: bool = False,
+    labels: Any = None,
+    valid: Any = None,
     extra_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
@@ -69,11 +71,11 @@ def run(
     >>> result.matrix()
 
     Without `targets`, the trained model's predictions are explained. Further settings are
-    `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
+    `task`, `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
     """
     with insulated():
         suite = build_suite(
-            model, Data.of(inputs, None, groups, masks, extra_inputs), targets, training,
+            model, Data.of(inputs, labels, groups, masks, extra_inputs, valid), targets, training,
             explainers=explainers, randomizations=randomizations, metrics=metrics,
             controls=controls, measures=measures, views=views, layers=layers, repeats=repeats,
             seed=seed, threshold=threshold, batch_size=batch_size, device=device, **settings,
@@ -106,21 +108,27 @@ def explain(
     targets: Any = None,
     seed: int = 0,
     *,
+    valid: Any = None,
     extra_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Tensor:
     """An explainer's raw attributions: of the inputs' shape, or with one channel."""
     with insulated():
         plugin = Resolver().one("explainer", explainer)
-        data = Data.of(inputs, extra_inputs=extra_inputs)
+        data = Data.of(inputs, extra_inputs=extra_inputs, valid=valid)
         checked = validate(Settings, {"seed": seed, "tuned": False} | settings)
         setup = Setup(model, data, checked_targets(targets, data, checked), checked)
         network, parts = setup.network, []
+
+        def call(rows: Rows) -> Tensor:
+            setting = Setting(setup.pool, network.channel_axis, network)
+            with seeded(seed, "explain", rows.start):
+                return call_explainer(plugin, Batch(rows, setting, Turn(seed), Caller()))
+
         for start in range(0, len(setup.samples), setup.chunk_rows):
             rows = setup.rows(start, start + setup.chunk_rows).on(network)
-            setting = Setting(setup.pool, network.channel_axis, network)
-            with _blamed(plugin), seeded(seed, "explain", start):
-                parts.append(call_explainer(plugin, Batch(rows, setting, Turn(seed), Caller())))
+            with _blamed(plugin):
+                parts.append(network.or_plain(partial(call, rows)))
         return torch.cat(parts).to(inputs.device if isinstance(inputs, Tensor) else "cpu")
 
 
@@ -205,5 +213,5 @@ def _blamed(plugin: Plugin) -> Iterator[None]:
             yield
         except SalcheckError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SalcheckError(describe(error)) from error

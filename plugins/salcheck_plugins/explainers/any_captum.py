@@ -8,6 +8,7 @@ from torch import Tensor
 from salcheck import Batch, OptionError
 from salcheck_plugins.explainers.activations import quietly, with_deeplift_rules, with_guided_rule
 from salcheck_plugins.explainers.guided import guided_gradcam
+from salcheck_plugins.limits import MOST_PASSES, MOST_STEPS
 
 _RULES = {
     "GuidedBackprop": with_guided_rule,
@@ -16,6 +17,7 @@ _RULES = {
     "DeepLiftShap": with_deeplift_rules,
 }
 _NEED_A_BACKGROUND = ("GradientShap", "DeepLiftShap", "LayerGradientShap")
+_LIMITS = {"n_steps": MOST_STEPS, "n_samples": MOST_PASSES}
 _UNSUITED = {
     "NoiseTunnel": "use smoothgrad or vargrad, which wrap any explainer",
     "FeaturePermutation": "its map depends on the other samples of a batch",
@@ -48,6 +50,9 @@ def captum(
         raise OptionError(
             "arguments", f"{method} takes no {min(unknown)!r}, only {list(accepted)[2:]}."
         )
+    for name, limit in _LIMITS.items():
+        if isinstance(count := given.get(name), int) and count > limit:
+            raise OptionError("arguments", f"{name} is {count:,}; the limit is {limit:,}.")
     defaults = {"target": batch.targets, "internal_batch_size": batch.max_rows}
     if kind.__name__ in _NEED_A_BACKGROUND:
         defaults["baselines"] = batch.background(8)
@@ -65,7 +70,7 @@ def captum(
             attributions: Tensor = kind(model).attribute(batch.inputs, **given)
             return attributions
         name = batch.layer_name(layer)
-        if kind is attr.LayerGradCam and batch.layer(name)[0].shape[1:] != _shape_at(batch, name):
+        if kind is attr.LayerGradCam and batch.layer(name)[0].shape[1] != _shape_at(batch, name)[0]:
             raise OptionError("method", "LayerGradCam misreads this layer's axes. Use gradcam.")
         attributions = kind(model, model.get_submodule(name)).attribute(batch.inputs, **given)
     if issubclass(kind, attr.NeuronAttribution):

@@ -8,13 +8,14 @@ from torch import Tensor
 from salcheck import Batch, NotApplicable, NumberOrArray, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
+from salcheck_plugins.limits import Draws
 
 
 @explainer(rows_cycle=True)
 def expected_gradients(
     batch: Batch,
     *,
-    samples: Annotated[int, Field(ge=2)] = 64,
+    samples: Annotated[Draws, Field(ge=2)] = 64,
     background: NumberOrArray = 32,
     local_smoothing: NonNegativeFloat = 0.0,
     layer: str | None = None,

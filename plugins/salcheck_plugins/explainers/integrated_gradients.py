@@ -1,18 +1,18 @@
 from typing import Any
 
-from pydantic import PositiveInt
 from torch import Tensor
 
 from salcheck import Batch, NumberOrArray, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import baseline_for
+from salcheck_plugins.limits import Steps
 
 
 @explainer(rows_cycle=True)
 def integrated_gradients(
     batch: Batch,
     *,
-    steps: PositiveInt = 32,
+    steps: Steps = 32,
     baseline: NumberOrArray = 0.0,
     multiply_by_inputs: bool = True,
 ) -> Tensor:

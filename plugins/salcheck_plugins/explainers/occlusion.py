@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import product
 
 import torch
@@ -19,9 +20,16 @@ def occlusion(
     """Occlusion: how far the logit falls when a window is covered.
 
     By default the window is a seventh of each side, and moves by half its size. In a table it
-    is one feature.
+    is one feature. Windows cover the smallest box that holds a sample's valid positions.
     """
-    sizes, channels = list(batch.inputs.shape[1:]), batch.channel_axis
+    channels, valid = batch.channel_axis, batch.valid
+    if not valid.equal(valid[:1].expand_as(valid)):
+        each = partial(occlusion, window=window, stride=stride, baseline=baseline)
+        return torch.cat([each(sample) for sample in batch.split(1)])
+    box = [slice(int(along.min()), int(along.max()) + 1) for along in valid[0].nonzero().T]
+    if channels:
+        box.insert(channels - 1, slice(0, batch.inputs.shape[channels]))
+    sizes = [part.stop - part.start for part in box]
     sides = [size for axis, size in enumerate(sizes, 1) if axis != channels]
     usual = [max(1, round(side / 7)) if len(sizes) > 1 else 1 for side in sides]
     windows = _per_side("window", window or usual, sides)
@@ -33,15 +41,19 @@ def occlusion(
         [slice(start, start + width) for start in range(0, size - width + step, step)]
         for size, width, step in zip(sizes, windows, strides, strict=True)
     ]
-    falls = _falls(batch, list(product(*spans)), baseline_for(batch, baseline))
+    falls = _falls(batch, box, list(product(*spans)), baseline_for(batch, baseline))
     values = falls.reshape(len(batch), *map(len, spans))
     for axis, (size, along) in enumerate(zip(sizes, spans, strict=True), 1):
         values = _spread(values.movedim(axis, 0), along, size).movedim(0, axis)
-    return values
+    maps = torch.zeros_like(batch.inputs, dtype=values.dtype)
+    maps[:, *box] = values
+    return maps
 
 
 @torch.no_grad()
-def _falls(batch: Batch, regions: list[tuple[slice, ...]], baseline: Tensor) -> Tensor:
+def _falls(
+    batch: Batch, box: list[slice], regions: list[tuple[slice, ...]], baseline: Tensor
+) -> Tensor:
     """How far the logit falls when a region is covered, as `[N, regions]`."""
 
     def logits(copies: Tensor) -> Tensor:
@@ -53,7 +65,7 @@ def _falls(batch: Batch, regions: list[tuple[slice, ...]], baseline: Tensor) -> 
         group = regions[start : start + at_once]
         copies = torch.stack([batch.inputs] * len(group))
         for copy, region in zip(copies, group, strict=True):
-            copy[:, *region] = baseline[:, *region]
+            copy[:, *box][:, *region] = baseline[:, *box][:, *region]
         covered.append(logits(copies))
     return (logits(batch.inputs[None]) - torch.cat(covered)).T
 

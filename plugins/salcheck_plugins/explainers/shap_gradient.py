@@ -1,12 +1,13 @@
 from collections.abc import Callable
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from salcheck import Batch, NumberOrArray, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
+from salcheck_plugins.limits import Draws
 
 MOST_NESTED_CALLS = 16
 
@@ -15,7 +16,7 @@ MOST_NESTED_CALLS = 16
 def shap_gradient(
     batch: Batch,
     *,
-    samples: PositiveInt = 32,
+    samples: Draws = 32,
     background: NumberOrArray = 32,
     local_smoothing: NonNegativeFloat = 0.0,
 ) -> Tensor:

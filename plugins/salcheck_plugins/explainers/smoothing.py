@@ -1,10 +1,11 @@
 from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from salcheck import Batch, InnerExplainer, explainer
+from salcheck_plugins.limits import Draws
 
 
 @explainer(rows_cycle=True)
@@ -12,7 +13,7 @@ def smoothgrad(
     batch: Batch,
     *,
     explainer: InnerExplainer = "gradient",
-    samples: PositiveInt = 25,
+    samples: Draws = 25,
     noise: NonNegativeFloat = 0.15,
 ) -> Tensor:
     """SmoothGrad: the mean of an explainer's maps at noisy copies of the input."""
@@ -24,7 +25,7 @@ def vargrad(
     batch: Batch,
     *,
     explainer: InnerExplainer = "gradient",
-    samples: Annotated[int, Field(ge=2)] = 25,
+    samples: Annotated[Draws, Field(ge=2)] = 25,
     noise: NonNegativeFloat = 0.15,
 ) -> Tensor:
     """VarGrad: the variance of an explainer's maps at noisy copies of the input."""
@@ -36,7 +37,10 @@ def _moments(
 ) -> tuple[Tensor, Tensor]:
     def compute() -> tuple[Tensor, Tensor]:
         inputs, axes = batch.inputs, tuple(range(1, batch.inputs.ndim))
-        spread = noise * (inputs.amax(axes, keepdim=True) - inputs.amin(axes, keepdim=True))
+        valid = batch.valid.unsqueeze(batch.channel_axis) if batch.channel_axis else batch.valid
+        low, high = inputs.where(valid, torch.inf), inputs.where(valid, -torch.inf)
+        # Padding neither sets the range nor is disturbed, as a model may know it by its value.
+        spread = valid * noise * (high.amax(axes, keepdim=True) - low.amin(axes, keepdim=True))
         # In double precision: squares of a randomized model's gradients can underflow.
         draws = (
             batch.at(inputs.addcmul(spread, batch.noise(draw))).explain(inner).double()

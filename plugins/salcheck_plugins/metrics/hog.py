@@ -2,13 +2,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from salcheck import NotApplicable
+from salcheck import NotApplicable, metric
 from salcheck_plugins.metrics.correlation import Pearson
 from salcheck_plugins.metrics.ssim import normalized
 
 LEAST_SIDE = 6
 
 
+@metric(neighbours=True)
 class HOG(Pearson):
     """Pearson correlation of scikit-image's histograms of oriented gradients."""
 

@@ -1,12 +1,13 @@
 from torch import Tensor
 
-from salcheck import NotApplicable
+from salcheck import NotApplicable, metric
 from salcheck_plugins.metrics.ordering import ordering
 
 WINDOW = 7
 C1, C2 = 0.01**2, 0.03**2
 
 
+@metric(neighbours=True)
 class SSIM:
     """Structural similarity of maps clipped to their 1st and 99th percentiles."""
 

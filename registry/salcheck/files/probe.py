@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from salcheck.state import state_kept
+
 # Not 1 or 3: a convolution reads a batch without a channel axis as one sample's channels.
 _BATCH = 2
 
@@ -39,9 +41,9 @@ class Probe:
         extra = {key: rows[[0] * _BATCH].to(like.device) for key, rows in self.extra_inputs.items()}
         modes = {module: module.training for module in model.modules()}
         try:
-            with torch.no_grad():
-                output = model.eval()(like.new_zeros(_BATCH, *shape), **extra)
-        except Exception:
+            with torch.no_grad(), state_kept(model.eval()):
+                output = model(like.new_zeros(_BATCH, *shape), **extra)
+        except (Exception, SystemExit):
             return None
         finally:
             for module, training in modes.items():

@@ -16,7 +16,7 @@ from salcheck.suite.settings import Settings
 from salcheck.suite.validated import DEFAULT_PLUGINS, Data, build_suite
 
 _CODE_KEYS = ("factory", "fit")
-_FILE_KEYS = ("weights", "inputs", "metadata", "masks", "checkpoints", "extra_inputs")
+_FILE_KEYS = ("weights", "inputs", "metadata", "masks", "valid", "checkpoints", "extra_inputs")
 
 
 def check_suite(name: str | Path) -> Findings:

@@ -1,17 +1,19 @@
 """Notes what a plugin is handed, and tells afterwards what it has changed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from salcheck.errors import NotApplicable
 from salcheck.kit.faults import Fault
 from salcheck.network.classifier import tensors_of
 from salcheck.process import HOOKS, ProcessState
 
-_VALUES = ("inputs", "targets", "masks", "model", "forward")
+_VALUES = ("inputs", "targets", "masks", "valid", "model", "forward")
 _METHODS = ("gradient", "layer", "noise", "uniform", "background", "shared")
 
 
@@ -67,6 +69,9 @@ class Watched:
         return len(self._batch)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "model":
+            with suppress(NotApplicable):
+                self._batch.layer_name()  # It may add a module, which is not the plugin's doing.
         member, note = getattr(self._batch, name), self._watch.note
         if name in _METHODS:
             return lambda *args, **keys: note(f"batch.{name}()", member(*args, **keys))

@@ -164,7 +164,7 @@ class Classifier:
 
     @contextmanager
     def using(
-        self, weights: Weights, tape: Any = None, tapped: Collection[str] = ()
+        self, weights: Weights, tape: Any = None, tapped: Collection[Any] = ()
     ) -> Iterator[None]:
         """Within this block, `model` is the variant. Only a tuned copy heeds the other two."""
         self.install(weights)

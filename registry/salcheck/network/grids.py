@@ -1,138 +1,207 @@
-"""Lays a layer's values out over the input: finds their channel axis, and the grid of tokens."""
+"""Lays a layer's values over the places in the input that they come from."""
 
 import math
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from salcheck.network.trace import Op, Trace
+from salcheck.errors import NotApplicable
+from salcheck.network.flow import Flow
+from salcheck.network.origins import Origin, Origins
 
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
-_ON_LAST_AXIS = ("linear", "lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward")
-_PERMUTES = ("permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "__get__")
-_RESHAPES = ("view", "reshape", "flatten", "unflatten")
+_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
 @dataclass(frozen=True)
+class Span:
+    """The cells of a layer along one axis of the input. Padding can make them reach past it."""
+
+    axis: int
+    cells: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, eq=False)
 class Grid:
-    """Rearranges a tensor to `[N, channels, *positions]`."""
+    """Rearranges a layer's values to `[rows, channels, *cells]`, and maps of those to the input.
 
+    A row is a sample or, where the model folds `frames` into the batch, one frame of a sample.
+    `unfolded` is the layer's shape with its `batch_axis` split in two, of which the samples' part
+    has the length -1. `order` says which of the values on the other axes lies in each cell.
+    """
+
+    batch_axis: int | None
+    unfolded: tuple[int, ...]
     channel_axis: int
-    batch_axis: int = 0
-    tokens: tuple[int, ...] | None = None
-    first_token: int = 0
+    order: Tensor | None
+    frames: tuple[Span, ...]
+    spans: tuple[Span, ...]
+    has_spare_tokens: bool
 
-    def __call__(self, values: Tensor) -> Tensor:
-        values = values.movedim((self.batch_axis, self.channel_axis), (0, 1))
-        if self.tokens is None:
-            return values
-        patches = values.narrow(2, self.first_token, math.prod(self.tokens))
-        return patches.reshape(*values.shape[:2], *self.tokens)
+    @property
+    def cells(self) -> tuple[int, ...]:
+        return tuple(span.cells for span in self.spans)
+
+    def arrange(self, values: Tensor) -> Tensor:
+        axis, samples = self.batch_axis, 1
+        if axis is not None:
+            samples = values.shape[axis] // -math.prod(self.unfolded[axis : axis + 2])
+        sizes = [samples if size == -1 else size for size in self.unfolded]
+        if values.numel() != math.prod(sizes):  # A plugin may have summed over the channels.
+            sizes[self.channel_axis] = 1
+        if values.numel() != math.prod(sizes):
+            raise NotApplicable("the size of the layer changes from one batch to the next.")
+        values = values.reshape(sizes)
+        values = values.movedim((self.unfolded.index(-1), self.channel_axis), (0, 1))
+        if self.order is not None:
+            values = values.flatten(2).index_select(2, self.order.to(values.device))
+        frames = math.prod(span.cells for span in self.frames)
+        values = values.reshape(samples, values.shape[1], frames, *self.cells)
+        return values.movedim(2, 1).flatten(0, 1)
+
+    def enlarge(self, maps: Tensor, shape: torch.Size) -> Tensor:
+        """Maps `[rows, 1, *cells]` as attributions of inputs of this shape, with one channel."""
+        spans = (*self.frames, *self.spans)
+        maps = maps.reshape(-1, 1, *(span.cells for span in spans))
+        maps = stretched(maps, [span.stop - span.start for span in spans])
+        margins = [(span.start, shape[span.axis] - span.stop) for span in spans[::-1]]
+        if any(map(any, margins)):
+            maps = nn.functional.pad(maps, [side for margin in margins for side in margin])
+        places = [span.axis for span in spans]
+        channel = set(range(1, len(shape))).difference(places)
+        maps = maps if channel else maps[:, 0]
+        return maps.movedim(list(range(1, len(shape))), [*channel, *places])
 
 
-class Layouts:
-    """Follows the channel axis, and any grid of patches, through every operation of a trace."""
+def stretched(maps: Tensor, sizes: list[int]) -> Tensor:
+    if maps.ndim not in _MODES or maps.ndim != len(sizes) + 2:
+        raise NotApplicable("the layer has no positions to lay over the input.")
+    enlarged: Tensor = nn.functional.interpolate(maps, sizes, mode=_MODES[maps.ndim])
+    return enlarged
 
-    def __init__(self, trace: Trace) -> None:
-        self._input = trace.inputs.shape
-        self._axis = {id(trace.inputs): 1}
-        self._patches: dict[int, tuple[int, ...]] = {}
-        # When tokens that are no patches were added, how many, and whether at the end.
-        self._added: list[tuple[int, int, bool]] = []
-        self.channels_come_last = False
-        weighted = False
-        for index, op in enumerate(trace.ops):
-            source = next((t for t in op.inputs if id(t) in self._axis), None)
-            if source is None:
-                continue
-            if op.name in _CONVOLUTIONS + _ON_LAST_AXIS and not weighted:
-                weighted, self.channels_come_last = True, self._reads_last_axis(op, source)
-            for output in op.outputs:
-                if output.ndim > 1:
-                    self._axis[id(output)] = _follow(op, source, self._axis[id(source)], output)
-                    self._patches[id(output)] = self._patches_after(op, source, output)
-            if op.name in ("cat", "concat") and source.ndim == 3:
-                constant = sum(self._positions(t, source) for t in op.inputs if not trace.varies(t))
-                if (
-                    op.outputs[0].shape[self._axis[id(source)]]
-                    == source.shape[self._axis[id(source)]]
-                ):
-                    self._added.append((index, constant, not trace.varies(op.inputs[-1])))
-        self.ends = {
-            (name, end): self._grid(tensors[0], time) if tensors and len(calls) == 1 else None
-            for name, calls in trace.calls.items()
-            for end, tensors, time in (
-                ("input", calls[0].inputs, calls[0].start),
-                ("output", calls[0].outputs, calls[0].stop),
+
+def find_grid(
+    origin: Origin, shape: torch.Size, input_shape: torch.Size, input_channels: int | None
+) -> Grid:
+    """The grid of values with this origin, or `NotApplicable` with the reason why there is none."""
+    axes = [axis for axis in range(1, len(input_shape)) if axis != input_channels]
+    if not origin.spread.intersection(axes):
+        raise NotApplicable(_without_places(origin, "its values have no positions in the input"))
+    batch, unfolded, first = _first_sample(origin, shape, input_shape[0])
+    fixed = [
+        axis
+        for axis, size in enumerate(unfolded)
+        if size != -1 and all(first[each].shape[axis] == 1 for each in axes)
+    ]
+    wide = [axis for axis in fixed if unfolded[axis] > 1]
+    if len(wide) > 1:
+        raise NotApplicable(_without_places(origin, "one of its axes is no axis of the input"))
+    if not fixed:  # It has no channels, like the input of a signal model.
+        unfolded, first = (*unfolded, 1), [each[..., None] for each in first]
+    channel = (wide or fixed or [len(unfolded) - 1])[0]
+    sizes = [1 if size == -1 or axis == channel else size for axis, size in enumerate(unfolded)]
+    if input_channels is None and len(axes) > 1:
+        axes = _without_features(axes, origin)
+    places = torch.stack([first[axis].expand(sizes).flatten() for axis in axes])
+    placed = (~places.isnan().any(0)).nonzero()[:, 0]
+    found = [_span(a, row[placed], input_shape[a]) for a, row in zip(axes, places, strict=True)]
+    folded = [s.cells > 1 and first[s.axis].numel() == first[s.axis].shape[batch] for s, _ in found]
+    if all(is_frame or span.cells == 1 for is_frame, (span, _) in zip(folded, found, strict=True)):
+        folded = [False] * len(found)
+    ranked = sorted(zip(folded, found, strict=True), key=lambda each: not each[0])
+    cell = torch.zeros_like(placed)
+    for _, (span, rank) in ranked:
+        cell = cell * span.cells + rank
+    if not len(cell) == len(cell.unique()) == math.prod(span.cells for span, _ in found):
+        raise NotApplicable(_without_places(origin, "its positions form no grid over the input"))
+    order = placed[cell.argsort()]
+    return Grid(
+        batch_axis=None if input_shape[0] == 1 else min(batch, unfolded.index(-1)),
+        unfolded=unfolded,
+        channel_axis=channel,
+        order=None if order.equal(torch.arange(places.shape[1])) else order,
+        frames=tuple(span for is_frame, (span, _) in ranked if is_frame),
+        spans=tuple(span for is_frame, (span, _) in ranked if not is_frame),
+        has_spare_tokens=len(placed) < places.shape[1],
+    )
+
+
+def _without_features(axes: list[int], origin: Origin) -> list[int]:
+    """A signal has no declared channel axis. The axis that the layer has mixed serves as one."""
+    mixed = [axis for axis in axes if axis not in origin.spread]
+    return [axis for axis in axes if axis not in mixed[:1]]
+
+
+def _without_places(origin: Origin, what: str) -> str:
+    return f"{what}{f', after {origin.mixed_by} has mixed them' if origin.mixed_by else ''}."
+
+
+def _first_sample(
+    origin: Origin, shape: torch.Size, samples: int
+) -> tuple[int, tuple[int, ...], list[Tensor]]:
+    """Splits the batch axis into the samples and the rest. Gives the axis of that rest, the new
+    shape, and the first sample's coordinates in it.
+    """
+    owners = origin.coordinates[0]
+    if samples == 1:
+        return 1, (-1, *shape), [each[None] for each in origin.coordinates]
+    for axis in (a for a, size in enumerate(shape) if owners.shape[a] > 1 and not size % samples):
+        rest = shape[axis] // samples
+        for own, parts in ((0, (samples, rest)), (1, (rest, samples))):
+            split = [
+                each.unflatten(axis, parts if each.shape[axis] > 1 else (1, 1))
+                for each in origin.coordinates
+            ]
+            first = [each.narrow(axis + own, 0, 1) for each in split]
+            alike = all(
+                each.allclose(one.expand_as(each), equal_nan=True)
+                for each, one in zip(split[1:], first[1:], strict=True)
             )
-        }
-        del self._axis, self._patches
-
-    def _reads_last_axis(self, op: Op, source: Tensor) -> bool:
-        """Whether the first layer with weights takes the input's last axis for the channels."""
-        expected = 1 if op.name in _CONVOLUTIONS else source.ndim - 1
-        return (
-            self._axis[id(source)] != expected
-            and source.ndim == len(self._input) > 2
-            and (source.ndim == 3 or op.name in _CONVOLUTIONS)
-            and source.shape[expected] == self._input[-1]
-        )
-
-    def _positions(self, tensor: Tensor, like: Tensor) -> int:
-        return tensor.numel() // like.shape[self._axis[id(like)]] // self._input[0]
-
-    def _patches_after(self, op: Op, source: Tensor, output: Tensor) -> tuple[int, ...]:
-        """The grid that was last flattened into tokens. It is seen, never guessed from a count."""
-        rows, channels, *sides = self._input
-        if source.ndim == len(self._input) > 3 and output.ndim == 3 and len(source) == rows:
-            axis = self._axis[id(source)]
-            grid = tuple(size for a, size in enumerate(source.shape) if a not in (0, axis))
-            if op.name == "unfold":
-                patch = math.isqrt(output.shape[1] // channels)
-                return tuple(side // patch for side in sides)
-            if min(grid) > 1 and {*output.shape[1:]} == {source.shape[axis], math.prod(grid)}:
-                return grid
-        if output.ndim == 6 and len(sides) == 2 and not self._patches.get(id(source)):
-            a, b, c, d = output.shape[2:]
-            if op.name == "unfold":
-                return a, b
-            if output.shape[:2] == (rows, channels) and [a * b, c * d] == sides:
-                return a, c
-        return self._patches.get(id(source), ())
-
-    def _grid(self, tensor: Tensor, time: int) -> Grid | None:
-        axis = self._axis.get(id(tensor))
-        if axis is None or tensor.ndim < 3:
-            return None
-        if tensor.shape[1:] == self._input[1:] and time == 0 and self.channels_come_last:
-            axis = tensor.ndim - 1
-        sizes = [(a, size) for a, size in enumerate(tensor.shape) if a != axis]
-        batch_axis = next((a for a, size in sizes[:2] if size == self._input[0]), None)
-        if batch_axis is None:
-            return None
-        added = [(count, at_end) for index, count, at_end in self._added if index < time and count]
-        extra, count = sum(n for n, _ in added), self._positions(tensor, tensor)
-        if tensor.ndim > 3 or (len(self._input) == 3 and not extra):
-            return Grid(axis, batch_axis)
-        shape = (count - extra,) if len(self._input) == 3 else self._patches.get(id(tensor))
-        if not shape or min(shape) < 1 or (surplus := count - math.prod(shape)) not in (0, extra):
-            return None
-        return Grid(
-            axis, batch_axis, shape, surplus and sum(n for n, at_end in added if not at_end)
-        )
+            if alike and not (first[0] > 1).any():
+                sizes = (-1, rest) if own == 0 else (rest, -1)
+                return axis + 1 - own, (*shape[:axis], *sizes, *shape[axis + 1 :]), first
+    raise NotApplicable("its values are not laid out alike for every sample.")
 
 
-def _follow(op: Op, source: Tensor, axis: int, output: Tensor) -> int:
-    last = output.ndim - 1
-    if op.name in _CONVOLUTIONS:
-        return 1
-    if op.name in _ON_LAST_AXIS:
-        return last
-    if op.name in _PERMUTES:
-        mark = source.shape[axis], source.stride(axis)
-        same = [a for a in range(1, output.ndim) if (output.shape[a], output.stride(a)) == mark]
-        return same[-1] if same else min(axis, last)
-    if output.ndim == source.ndim and op.name not in _RESHAPES:
-        return axis
-    ends = (last, 1) if axis == source.ndim - 1 else (1, last)
-    return next((a for a in ends if output.shape[a] == source.shape[axis]), ends[0])
+def _span(axis: int, coordinates: Tensor, size: int) -> tuple[Span, Tensor]:
+    """The cells along an axis, and the cell of each coordinate."""
+    centres, ranks = coordinates.round(decimals=4).unique(return_inverse=True)
+    if len(centres) < 2:
+        return Span(axis, len(centres), 0, size), ranks
+    first, last = float(centres[0]), float(centres[-1])
+    cell = (last - first) / (len(centres) - 1)
+    if (centres - torch.linspace(first, last, len(centres))).abs().max() > cell / 2:
+        raise NotApplicable("its positions are spread unevenly over the input.")
+    start, stop = first - cell / 2, last + cell / 2
+    covers = stop - start > size - 0.5 and max(abs(start), abs(stop - size)) <= 1.01 * cell
+    bounds = (0, size) if covers else (round(start), round(stop))
+    return Span(axis, len(centres), *bounds), ranks
+
+
+def find_channel_axis(flow: Flow, origins: Origins) -> int | None:
+    """The axis of the input that the model's first layer to mix anything takes for channels."""
+    shape = flow.steps[0].shapes[0]
+    if len(shape) < 4:
+        return None
+    axes = range(1, len(shape))
+    for index in flow.path:
+        step = flow.steps[index]
+        source = step.operands[0].source if step.operands else None
+        if source is None or not (step.convolves or index in flow.weighted):
+            continue
+        before = origins.of(source)
+        if step.convolves:
+            mixed = [a for a in axes if before.coordinates[a].shape[1] > 1]
+            mixed = [a for a in mixed if a not in origins.of((index, 0)).spread]
+        elif not (mixed := sorted(before.spread - origins.of((index, 0)).spread - {0})):
+            continue
+        elif shape[1] == 1:
+            return 1
+        mixed = mixed or [a for a in axes if shape[a] == 1]
+        mixed = mixed or [a for a in axes if a not in before.spread]
+        if not mixed and len(shape) == 4:
+            return None  # A volume or clip, to which the model itself adds the channel axis.
+        return min(mixed, key=lambda axis: (axis != 1, shape[axis]), default=1)
+    return 1

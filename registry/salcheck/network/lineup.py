@@ -46,6 +46,7 @@ class Trial:
             "repeats": self.repeats,
             "tensors": [name for name in self.tensors if not (kept and is_statistic(name))],
             "statistics": first.statistics if first and has_statistics else None,
+            "rescaled": first is not None and first.statistics == "rescale",
             "training": self.training,
         }
 
@@ -128,11 +129,13 @@ class Lineup:
             return
         first = Variant("", 0, trial.tensors, stage.transform, retarget=stage.retarget)
         recipe = self._recipe(first)
-        statistics: str = stage.statistics if any(map(is_statistic, trial.tensors)) else "reset"
-        if statistics == "auto":
+        has_statistics = any(map(is_statistic, trial.tensors))
+        statistics: str = stage.statistics if has_statistics else "reset"
+        revivable = has_statistics or (bool(trial.tensors) and stage.transform is None)
+        if stage.statistics == "auto" and revivable:
             # Settled on the first draw for all repeats, so that a cell holds one kind of model.
-            collapsed = self._collapses(trial.tensors, stage.transform)
-            statistics = "reestimate" if collapsed else "reset"
+            revival = "reestimate" if has_statistics else "rescale"
+            statistics = revival if self._collapses(trial.tensors, stage.transform) else "reset"
         for repeat in repeats:
             yield replace(
                 first, key=f"{recipe} {statistics} {repeat}", repeat=repeat, statistics=statistics
@@ -152,7 +155,7 @@ class Lineup:
         return self._numbering.key(digest(drawn, chosen, code, other=code_of), code)
 
     def _collapses(self, tensors: tuple[str, ...], transform: Transform) -> bool:
-        """Whether reset statistics leave logits that ignore the input."""
+        """Whether the plain draw, with reset statistics, gives logits that ignore the input."""
         workshop, key = self._workshop, (frozenset(tensors), transform)
         if key not in self._collapsed:
             tops = accumulate(layer.tensors for layer in workshop.network.layers)

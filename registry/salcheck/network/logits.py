@@ -1,6 +1,8 @@
-"""Finds the logits in whatever a model returns."""
+"""Calls a model so that it gives logits, each of which depends on its own sample alone."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,21 +13,25 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from salcheck.errors import SalcheckError, suggest
+from salcheck.errors import SalcheckError
+from salcheck.network.trace import operation_name
+from salcheck.state import state_kept
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit")
 
 
-class LastSquash(TorchFunctionMode):
-    """Keeps the input of the last softmax or sigmoid, be it a module or a function."""
+class _Squashes(TorchFunctionMode):
+    """Keeps the inputs of the last few softmaxes and sigmoids, be they modules or functions."""
 
-    logits: Tensor | None = None
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.inputs: deque[Tensor] = deque(maxlen=count)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") in SQUASHES:
-            self.logits = args[0] if args else kwargs["input"]
+        if operation_name(func) in SQUASHES:
+            self.inputs.append(args[0] if args else kwargs["input"])
         return func(*args, **(kwargs or {}))
 
 
@@ -33,34 +39,60 @@ class LastSquash(TorchFunctionMode):
 class Head:
     """How to get logits `[N, classes]` out of a model. A single logit z becomes (-z, z).
 
-    `plain` models return just that. `independent` classes each have a sigmoid, not one softmax.
+    `squash` counts back from the end of a pass to the softmax or sigmoid that reads the logits; 0
+    stands for none. `independent` classes each have a sigmoid, not one softmax. `is_probability`
+    marks an output whose logits are out of reach. A model that runs `alone` gets one sample a
+    call, and one that `keeps_state` starts each call as it was handed over.
     """
 
     selector: int | str | None
-    squashed: bool
+    squash: int
     width: int
     explained: str
-    plain: bool
+    returns_logits: bool
     independent: bool
+    is_probability: bool = False
+    alone: bool = False
+    keeps_state: bool = False
 
     @property
     def classes(self) -> int:
         return max(2, self.width)
 
-    def __call__(
-        self, forward: Callable[..., Any], inputs: Tensor, extras: Mapping[str, Tensor]
-    ) -> Tensor:
-        if not self.squashed:
-            return self.read(forward(inputs, **extras), None)
-        with LastSquash() as squash:
-            output = forward(inputs, **extras)
-        return self.read(output, squash.logits)
+    @property
+    def plain(self) -> bool:
+        """Whether calling the model is all there is to do."""
+        return self.returns_logits and not (self.alone or self.keeps_state)
 
-    def read(self, output: Any, before_squash: Tensor | None) -> Tensor:
-        found = before_squash if self.squashed else _select(output, self.selector)
-        assert found is not None
-        logits = found.reshape(-1, self.width)
-        return torch.cat([-logits, logits], 1) if self.width == 1 else logits
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        extras: Mapping[str, Tensor],
+        forward: Callable[..., Any] | None = None,
+    ) -> Tensor:
+        if self.alone and len(inputs) > 1:
+            parts = (
+                (inputs[[row]], {name: values[[row]] for name, values in extras.items()})
+                for row in range(len(inputs))
+            )
+            return torch.cat([self(model, *part, forward) for part in parts])
+        squashes = _Squashes(self.squash) if self.squash else None
+        with state_kept(model) if self.keeps_state else nullcontext(), squashes or nullcontext():
+            output = (model if forward is None else forward)(inputs, **extras)
+        return self.shaped(squashes.inputs[0] if squashes else select(output, self.selector))
+
+    def shaped(self, scores: Tensor) -> Tensor:
+        logits = scores.reshape(-1, self.width)
+        logits = logits.float() if logits.element_size() < 4 else logits  # After autocast.
+        if self.width > 1:
+            return logits
+        return torch.cat([1 - logits if self.is_probability else -logits, logits], 1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        if self.is_probability:
+            return logits
+        return logits.sigmoid() if self.independent else logits.softmax(1)
 
     def check_classes(self, classes: NDArray[Any], name: str) -> None:
         if len(outside := np.flatnonzero((classes < 0) | (classes >= self.classes))):
@@ -75,49 +107,13 @@ class Head:
 
         def forward(module: nn.Module, inputs: Tensor, **given: Tensor) -> Tensor:
             own = patched or partial(kind.forward, module)
-            return self(own, inputs, given or extras(len(inputs)))
+            return self(module, inputs, given or extras(len(inputs)), own)
 
         # A patched instance would refer to itself, and keep its weights until a full collection.
         model.__class__ = type(kind.__name__, (kind,), {"forward": forward})
 
 
-def find_head(output: Any, squashed: Tensor | None, rows: int, selector: int | str | None) -> Head:
-    """Judge one output of the model, given the input of its last softmax or sigmoid."""
-    whole = output
-    if selector is None and not isinstance(output, Tensor):
-        selector = _only_candidate(output, rows)
-    try:
-        output = _select(output, selector)
-    except (LookupError, AttributeError, TypeError):
-        known = map(repr, _parts(whole))
-        raise SalcheckError(
-            f"output: the model's output has no {selector!r}. {suggest(selector, known)}"
-        ) from None
-    if not _could_be_logits(output, rows):
-        seen = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else repr(output)[:60]
-        raise SalcheckError(
-            f"model: for {rows} samples it returned {seen}, not class scores (samples, classes)."
-        )
-    scores = output.reshape(rows, -1)
-    if not scores.isfinite().all():
-        raise SalcheckError("model: its output holds NaN or infinity. Check weights and inputs.")
-    undone = squashed is not None and squashed.numel() == scores.numel()
-    if squashed is not None and undone:
-        z = squashed.reshape(scores.shape)
-        forms = z.softmax(1), z.log_softmax(1), z.sigmoid(), nn.functional.logsigmoid(z)
-        undone = any(torch.allclose(scores, form, rtol=1e-3, atol=1e-5) for form in forms)
-    explained = "logits, before the final softmax or sigmoid" if undone else "logits"
-    if not undone and scores.shape[1] > 1:
-        for name, p in (("probabilities", scores), ("log-probabilities", scores.exp())):
-            if (p >= 0).all() and ((p.sum(1) - 1).abs() < 1e-5).all():
-                explained = f"{name}, as the logits behind them could not be reached"
-    sums_to_one = any(((p.sum(1) - 1).abs() < 1e-4).all() for p in (scores, scores.exp()))
-    independent = scores.shape[1] == 1 or (undone and not sums_to_one)
-    plain = selector is None and not undone and output.ndim == 2 and scores.shape[1] > 1
-    return Head(selector, undone, scores.shape[1], explained, plain, independent)
-
-
-def _select(output: Any, selector: int | str | None) -> Any:
+def select(output: Any, selector: int | str | None) -> Any:
     if selector is None:
         return output
     if isinstance(output, Tensor):
@@ -125,42 +121,3 @@ def _select(output: Any, selector: int | str | None) -> Any:
     if isinstance(selector, int) or isinstance(output, Mapping):
         return output[selector]
     return getattr(output, selector)
-
-
-def _parts(output: Any) -> dict[int | str, Any]:
-    if isinstance(output, Mapping):
-        return dict(output)
-    if hasattr(output, "_fields"):
-        return dict(zip(output._fields, output, strict=True))
-    if isinstance(output, tuple | list):
-        return dict(enumerate(output))
-    return dict(getattr(output, "__dict__", {}))
-
-
-def _could_be_logits(value: Any, rows: int) -> bool:
-    if not isinstance(value, Tensor) or not value.is_floating_point():
-        return False
-    if value.ndim < 2:
-        return rows in (1, value.numel())
-    return len(value) == rows and sum(size > 1 for size in value.shape[1:]) <= 1
-
-
-def _only_candidate(output: Any, rows: int) -> int | str:
-    parts = _parts(output)
-    if "logits" in parts or hasattr(output, "logits"):
-        return "logits"
-    fitting = [key for key, value in parts.items() if _could_be_logits(value, rows)]
-    if len(fitting) == 1:
-        return fitting[0]
-    listed = ", ".join(
-        f"{key!r} {tuple(value.shape)}" for key, value in parts.items() if isinstance(value, Tensor)
-    )
-    if not fitting:
-        raise SalcheckError(
-            f"model: it returned {type(output).__name__} with no class scores in it"
-            f" ({listed or 'no tensors'}). Is it a classifier?"
-        )
-    raise SalcheckError(
-        f"model: its output is ambiguous: it holds {listed}. Say which are the logits, as in"
-        f" output={fitting[0]!r}."
-    )

@@ -1,31 +1,30 @@
 """The model as the runner sees it: logits and gradients of any variant, by the fastest means."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
-from salcheck.errors import NotApplicable, OptionError, SalcheckError, describe, suggest
-from salcheck.network.cam_layer import cam_candidates
+from salcheck.errors import NotApplicable, SalcheckError
+from salcheck.network.anatomy import Anatomy
+from salcheck.network.cam_layer import Places
 from salcheck.network.classifier import (
-    TRAINED,
     Classifier,
     Weights,
     allow_rnn_gradients,
     copy_model,
     tensors_of,
 )
-from salcheck.network.grids import Layouts
-from salcheck.network.layers import Blocks, find_layers
-from salcheck.network.logits import find_head
+from salcheck.network.independence import observe
+from salcheck.network.observation import Observation, Probe
+from salcheck.network.origins import Origins
 from salcheck.network.redraw import find_owners
-from salcheck.network.trace import Trace, tensors_in
+from salcheck.network.taps import Tap
 from salcheck.network.tuned import Tape, tune
 from salcheck.seeding import seeded
 from salcheck.suite.settings import Settings
@@ -64,10 +63,14 @@ def choose_device(name: str | None) -> torch.device:
 
 
 class Network:
-    """Built from a model that `adopt` returned, and one or two samples to watch it on."""
+    """Built from a model that `adopt` returned, and a few samples to try it on."""
 
     def __init__(
-        self, template: nn.Module, probe: Tensor, extras: Extras, settings: Settings
+        self,
+        template: nn.Module,
+        samples: Probe,
+        features: Sequence[str] | None,
+        settings: Settings,
     ) -> None:
         # Once it has seen a block this large freed, glibc keeps smaller ones for reuse. Until then
         # it returns them to the system after every pass, which can double the time of a run.
@@ -76,36 +79,32 @@ class Network:
         self.device = choose_device(settings.device)
         self.dtype = next(template.parameters()).dtype
         self.trained = self.to_device(tensors_of(template))
-        self.plain = Classifier(template, self.trained)
-        self._probe = self.place(probe), self.to_device(extras)
-        with seeded("probe"):
-            trace = self._watch()
+        self.owners = find_owners(template)
+        extras = {name: self.place(rows) for name, rows in samples.extras.items()}
+        samples = Probe(self.place(samples.inputs), extras)
+        most = settings.batch_size or MOST_ROWS
+        seen, self.notes = observe(self._fresh_copy, samples, settings.output, most)
+        self.plain, self._probe, trace = seen.classifier, seen.probe, seen.trace
         # Seeding each pass is needed only where dropout stays on in eval mode, or may do so.
         self._seeded_pass: Callable[[], AbstractContextManager[None]] = (
             partial(seeded, "pass") if trace.is_random or trace.branches_on_data else nullcontext
         )
-        self.head = find_head(trace.output, trace.logits, len(probe), settings.output)
-        self.owners = find_owners(template)
-        blocks = Blocks(trace)
-        self.layers = find_layers(trace, self.owners, blocks, settings.layers)
-        self.layouts = Layouts(trace)
-        self.channel_axis = self._channel_axis(settings.channel_axis, probe.ndim)
-        self._cam_candidates = cam_candidates(trace, blocks, self.layouts)
-        self._call_counts = {name: len(calls) for name, calls in trace.calls.items()}
-        sizes = {t.data_ptr(): t.nbytes for op in trace.ops for t in op.outputs if trace.varies(t)}
-        row_bytes = max(1, sum(sizes.values()) // len(probe))
-        widest = max(probe.nbytes, *sizes.values()) // len(probe)
-        self.rows = settings.batch_size or self._best_rows(widest, row_bytes)
+        self.rows = 1 if seen.head.alone else settings.batch_size or self._best_rows(seen)
         self.tuned, self.path = (
-            tune(template, self.trained, trace, blocks, self.head, self._probe)
-            if settings.tuned
-            else (None, "plain: as asked")
+            tune(template, self.trained, seen) if settings.tuned else (None, "plain: as asked")
         )
         if self.tuned is not None:
             weakref.finalize(self, self.tuned.release)
-        else:
-            with self._model_blamed():  # No pass has gone without gradients yet.
-                self.predict(TRAINED, *self._probe)
+        self._tuned_passes = 0
+        self.anatomy = Anatomy(seen, samples, self.owners, settings, self.rows, features)
+        self.head, self.layers = self.anatomy.head, self.anatomy.layers
+        self.channel_axis = self.anatomy.channel_axis
+        self._places = {samples.inputs.shape[1:]: self.anatomy.places}
+
+    def _fresh_copy(self) -> Classifier:
+        """With buffers of its own, since a model may write to them."""
+        own = {name: self.trained[name].clone() for name, _ in self.template.named_buffers()}
+        return Classifier(self.template, self.trained | own)
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -121,7 +120,11 @@ class Network:
                 # A copy, since models may edit their input in place.
                 return self.head(classifier.model, inputs.to(self.dtype, copy=True), extras)
 
-        return self._fastest(forward, inputs)
+        return self.guarded(self._fastest(forward, inputs), inputs)
+
+    def guarded(self, logits: Tensor, inputs: Tensor) -> Tensor:
+        cut = self.anatomy.cut
+        return logits if cut is None else cut.guard(logits, inputs)
 
     def predict(
         self, weights: Weights, inputs: Tensor, extras: Extras, tape: Tape | None = None
@@ -156,24 +159,32 @@ class Network:
             taps: dict[str, Tensor] = {}
             with ExitStack() as stack:
                 for name in layers:
-                    hook = partial(_tap, taps, name)
-                    stack.enter_context(classifier.modules[name].register_forward_hook(hook))
-                stack.enter_context(classifier.using(weights, tape, layers))
+                    tap = self.anatomy.places.tap(name)
+                    stack.enter_context(tap.attach(classifier.modules, partial(_keep, taps, name)))
+                stack.enter_context(classifier.using(weights, tape, list(map(self.tap, layers))))
                 logits = self.head(classifier.model, leaf.clone(), extras)
             wanted = [*taps.values(), leaf] if to_input else list(taps.values())
             score = logits.gather(1, targets[:, None]).sum()
             found: list[Tensor | None] = [None] * len(wanted)
             if score.requires_grad and wanted:
                 found = list(torch.autograd.grad(score, wanted, allow_unused=True))
+            if missed := set(layers) - taps.keys():
+                raise NotApplicable(f"the layer {min(missed)!r} does not run for every sample.")
             at_layers = {name: (taps[name].detach(), found[i]) for i, name in enumerate(taps)}
             return Pass(logits.detach(), found[-1] if to_input else None, at_layers)
 
         with torch.enable_grad(), self._seeded_pass():
             return self._fastest(run, inputs, layers)
 
+    def valid(self, inputs: Tensor, extras: Extras) -> Tensor | None:
+        """The positions that the model does not ignore, on the CPU. None if that is all."""
+        probe = Probe(self.place(inputs), {name: self.place(rows) for name, rows in extras.items()})
+        found = self.anatomy.ignored.valid(probe)
+        return None if found is None else found.cpu()
+
     def shares_a_pass(self, layer: str) -> bool:
         """Whether the fast copy still has this layer's values."""
-        return self.tuned is None or layer not in self.tuned.hidden
+        return self.tuned is None or self.tap(layer).module not in self.tuned.hidden
 
     def materialize(self, weights: Weights) -> nn.Module:
         """A variant as an ordinary model of its own."""
@@ -182,104 +193,88 @@ class Network:
         allow_rnn_gradients(model)
         return model
 
-    def layer_name(self, name: str | None) -> str:
-        """A checked layer name. None stands for the default layer of Grad-CAM."""
-        if name is None:
-            if self.cam_layer is None:
-                raise NotApplicable(
-                    "the model has no last convolutional block or patch tokens to read."
-                )
-            return self.cam_layer
-        if not name or name not in self.plain.modules:
-            known = filter(None, self.plain.modules)
-            raise OptionError("layer", f"the model has no module {name!r}. {suggest(name, known)}")
-        if (count := self._call_counts.get(name, 0)) != 1:
-            raise OptionError(
-                "layer",
-                f"the module {name!r} is called {count} times in a pass, so it has no single"
-                " output. Name one that is called once.",
+    def places(self, inputs: Tensor, extras: Extras) -> Places:
+        """A plugin may send inputs of another size, at which the layers lie otherwise."""
+        if (shape := inputs.shape[1:]) not in self._places:
+            probe = Probe(inputs, extras)[[0] * len(self._probe)]
+            seen = Observation(self._fresh_copy(), probe, self.head.selector)
+            origins = Origins(seen.flow)
+            self._places[shape] = Places(
+                seen.trace, seen.flow, seen.blocks, origins, self.channel_axis
             )
-        return name
+        return self._places[shape]
+
+    def tap(self, name: str | None) -> Tap:
+        """None stands for the default layer of Grad-CAM."""
+        return self.anatomy.places.tap(name) if name is not None else self._default_tap
 
     @cached_property
-    def cam_layer(self) -> str | None:
-        names = self._cam_candidates
-        if len(names) < 2:
-            return names[0] if names else None
-        inputs, extras = self._probe
+    def _default_tap(self) -> Tap:
+        places = self.anatomy.places
+        candidates = places.candidates()
+        taps = [next(candidates)]
+        if not places.grid(taps[0].name).has_spare_tokens:
+            return taps[0]
+        taps += candidates
+        inputs, extras = self._probe.inputs, self._probe.extras
         targets = torch.zeros(len(inputs), dtype=torch.long, device=self.device)
         # An untrained head can be all zeros, which would hide where the gradient flows.
         lively = {
             name: torch.linspace(-1, 2, old.numel()).to(old).reshape(old.shape)
-            for name in self.layers[0].tensors
-            if (old := self.trained[name]).ndim > 1 and not old.any()
+            for name, old in self.trained.items()
+            if name in self.layers[0].tensors and old.ndim > 1 and not old.any()
         }
+        names = list(dict.fromkeys(tap.name for tap in taps))
         found = self.differentiate(lively, inputs, extras, targets, False, names).layers
-        for name in names:
-            grid, gradient = self.layouts.ends[name, "output"], found[name][1]
-            if grid is not None and gradient is not None and grid(gradient).any():
-                return name
-        return names[-1]
+        for tap in taps:
+            gradient = found[tap.name][1]
+            if gradient is not None and places.grid(tap.name).arrange(gradient).any():
+                return tap
+        return taps[-1]
+
+    def or_plain(self, call: Callable[[], T]) -> T:
+        """A plugin's own backward pass can fail in the tuned copy too. It is then tried without."""
+        tuned, before = self.tuned, self._tuned_passes
+        try:
+            return call()
+        except Exception as error:
+            if self.anatomy.cut and isinstance(error, RuntimeError) and "grad" in str(error):
+                raise self.anatomy.cut.refusal from error
+            is_ours = isinstance(error, SalcheckError) or is_out_of_memory(error)
+            if is_ours or self._tuned_passes == before:
+                raise
+        self.tuned = None
+        try:
+            return self._noted_as_plain(call())
+        finally:
+            self.tuned = tuned
 
     def _fastest(
         self, run: Callable[[Classifier], T], inputs: Tensor, layers: Collection[str] = ()
     ) -> T:
         # The tuned copy was made for what the model does at the probe's shape.
-        as_probed = inputs.shape[1:] == self._probe[0].shape[1:]
+        as_probed = inputs.shape[1:] == self._probe.inputs.shape[1:]
         if self.tuned is None or not as_probed or not all(map(self.shares_a_pass, layers)):
             return run(self.plain)
         try:
+            self._tuned_passes += 1
             return run(self.tuned)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
         # The probe cannot foresee every branch of a model, nor every use that a plugin makes.
-        result = run(self.plain)
+        return self._noted_as_plain(run(self.plain))
+
+    def _noted_as_plain(self, result: T) -> T:
         if "plain for some" not in self.path:
             self.path += "; plain for some calls"
         return result
 
-    def _watch(self) -> Trace:
-        """With gradients if the model allows it, since it may then do more."""
-        try:
-            with torch.enable_grad():
-                trace = Trace(self.plain, *self._probe)
-        except Exception:
-            with self._model_blamed():
-                trace = Trace(self.plain, *self._probe)
-        made = set(trace.names)
-        for op in trace.ops:
-            for tensor in op.inputs:
-                if id(tensor) not in made and _is_trainable(tensor):
-                    raise SalcheckError(
-                        f"model: {op.caller or 'its forward'} uses a trainable tensor of shape"
-                        f" {tuple(tensor.shape)} that is not registered, so its trained values"
-                        " would survive randomization. Keep layers in an nn.ModuleList, not in a"
-                        " list, and tensors in an nn.Parameter."
-                    )
-            made.update(map(id, op.outputs))
-        return trace
-
-    @contextmanager
-    def _model_blamed(self) -> Iterator[None]:
-        """For a pass over the probe, without gradients."""
-        inputs, extras = self._probe
-        try:
-            with torch.no_grad():
-                yield
-        except Exception as error:
-            raise SalcheckError(
-                f"the model fails on inputs of shape (N, {', '.join(map(str, inputs.shape[1:]))})"
-                f"{f' with {list(extras)}' if extras else ''}: {describe(error)}"
-            ) from error
-
-    def _channel_axis(self, named: int | None, ndim: int) -> int | None:
-        if named is None and ndim > 3 and self.layouts.channels_come_last:
-            return ndim - 1
-        return channel_axis_of(named, ndim)
-
-    def _best_rows(self, widest: int, row_bytes: int) -> int:
+    def _best_rows(self, seen: Observation) -> int:
         """As many rows as keep a CPU's cache warm, or fill a part of a GPU."""
+        trace, count = seen.trace, len(seen.probe)
+        sizes = {t.data_ptr(): t.nbytes for op in trace.ops for t in op.outputs if trace.varies(t)}
+        row_bytes, widest = max(1, sum(sizes.values()) // count), max(sizes.values()) // count
         if self.device.type == "cuda":
             rows = torch.cuda.get_device_properties(self.device).total_memory // 8 // row_bytes
         else:
@@ -289,23 +284,7 @@ class Network:
         return int(min(1 << (max(1, rows).bit_length() - 1), MOST_ROWS))
 
 
-def channel_axis_of(named: int | None, ndim: int) -> int | None:
-    if named is None:
-        return 1 if ndim > 3 else None
-    if ndim < 3 or not -ndim < named < ndim or named == 0:
-        raise SalcheckError(f"channel_axis: inputs with {ndim} axes have no channel axis {named}.")
-    return named % ndim
-
-
-def _is_trainable(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
-
-
-def _tap(taps: dict[str, Tensor], name: str, module: nn.Module, args: Any, output: Any) -> Any:
-    tensor = next(tensors_in(output))
+def _keep(taps: dict[str, Tensor], name: str, tensor: Tensor) -> Tensor:
     taps[name] = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
     # The model goes on with a copy, which it is free to edit in place.
-    passed = taps[name].clone()
-    if output is tensor:
-        return passed
-    return tree_map(lambda leaf: passed if leaf is tensor else leaf, output)
+    return taps[name].clone()

@@ -4,7 +4,7 @@ This needs no symbolic tracing, so it works on any model, and it sees tensors th
 without their module being called.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,13 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from salcheck.network.classifier import Classifier
-from salcheck.network.logits import LastSquash
 from salcheck.seeding import generator_states
 
-_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+EXPORTS = {"tolist", "numpy", "__array__"}
+_READS = {"__bool__", "__int__", "__float__", "__index__", "item", *EXPORTS}
 _READS |= {"equal", "allclose", "is_nonzero", "__contains__", "register_hook"}
+
+Source = tuple[int, int]
+"""An operation's index, and which of its outputs. Operation 0 hands the model its input."""
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -27,6 +31,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def operation_name(function: Any) -> str:
+    """`conv2d`, also where an exported model calls it `conv2d.default`."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -44,14 +53,24 @@ def _autograd_is_ordinary() -> bool:
 
 @dataclass
 class Op:
-    """One that is not ordinary has its gradient cut off, written by hand, or recomputed."""
+    """One that is not ordinary has its gradient cut off, written by hand, or recomputed.
+
+    `sources` and `tracked` describe each input as it was then: where it was made, and whether it
+    had a gradient. `editors` are the earlier operations that wrote into the inputs' memory.
+    """
 
     name: str
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
     inputs: list[Tensor]
     outputs: list[Tensor]
     caller: str
     is_ordinary: bool
     edits: list[Tensor]
+    sources: list[Source | None]
+    tracked: list[bool]
+    editors: set[int]
+    passes_gradient: bool
 
 
 @dataclass
@@ -60,12 +79,13 @@ class Call:
 
     start: int
     inputs: list[Tensor]
+    entry: Source | None
     stop: int = 0
     outputs: list[Tensor] = field(default_factory=list)
-    returns_tensor: bool = False
+    exit: Source | None = None
 
 
-class Trace(LastSquash):
+class Trace(TorchFunctionMode):
     """The record of a pass. It keeps every tensor alive, so their ids stay distinct."""
 
     def __init__(
@@ -74,12 +94,14 @@ class Trace(LastSquash):
         super().__init__()
         self.modules = classifier.modules
         self.names = {id(tensor): name for name, tensor in classifier.trained.items()}
-        self.inputs = inputs.detach().requires_grad_(torch.is_grad_enabled()).clone()
+        self.leaf = inputs.detach().requires_grad_(torch.is_grad_enabled())
         self.ops: list[Op] = []
         self.calls: dict[str, list[Call]] = {}
         self.branches_on_data = False
         self._open: list[str] = []
         self._versions: dict[int, int] = {}
+        self._sources: dict[int, Source] = {}
+        self._editors: dict[int, set[int]] = {}
         attributes = [
             t for m in self.modules.values() for t in vars(m).values() if isinstance(t, Tensor)
         ]
@@ -95,12 +117,20 @@ class Trace(LastSquash):
                 )
                 hooks.enter_context(module.register_forward_hook(leave))
             with self:
+                self.inputs = self.leaf.clone()
                 self.output = classifier.model(self.inputs, **extras)
         self.is_random = before != generator_states()
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether a tensor may depend on the explained input."""
         return id(tensor) not in self._fixed
+
+    def source(self, tensor: Tensor) -> Source | None:
+        """The latest operation that returned this tensor."""
+        return self._sources.get(id(tensor))
+
+    def editors(self, tensors: Iterable[Tensor]) -> set[int]:
+        return {index for t in tensors for index in self._editors.get(memory_of(t), ())}
 
     @cached_property
     def uses(self) -> dict[int, list[int]]:
@@ -142,13 +172,22 @@ class Trace(LastSquash):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        name = getattr(func, "__name__", "")
+        inputs = list(tensors_in((args, kwargs)))
+        tracked = [tensor.requires_grad for tensor in inputs]
+        result = func(*args, **(kwargs or {}))
+        name = operation_name(func)
         outputs = list(tensors_in(args[0] if name == "__setitem__" else result))
         if outputs or name in _READS:
-            inputs = list(tensors_in((args, kwargs)))
-            caller, edits = self._open[-1] if self._open else "", self._edits(inputs, outputs)
-            self.ops.append(Op(name, inputs, outputs, caller, _autograd_is_ordinary(), edits))
+            op = Op(
+                name, func, (args, kwargs or {}), inputs, outputs,
+                self._open[-1] if self._open else "", _autograd_is_ordinary(),
+                self._edits(inputs, outputs), list(map(self.source, inputs)), tracked,
+                self.editors(inputs), any(tensor.requires_grad for tensor in outputs),
+            )  # fmt: skip
+            self._sources |= {id(t): (len(self.ops), place) for place, t in enumerate(outputs)}
+            for tensor in op.edits:
+                self._editors.setdefault(memory_of(tensor), set()).add(len(self.ops))
+            self.ops.append(op)
             if not self._from_weights.isdisjoint(map(id, inputs)):
                 self.branches_on_data |= name in _READS  # Another variant may take another way.
                 self._from_weights.update(map(id, outputs))
@@ -171,10 +210,11 @@ class Trace(LastSquash):
 
     def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
         inputs = list(tensors_in((args, kwargs)))
-        self.calls.setdefault(name, []).append(Call(len(self.ops), inputs))
+        entry = self.source(inputs[0]) if inputs else None
+        self.calls.setdefault(name, []).append(Call(len(self.ops), inputs, entry))
         self._open.append(name)
 
     def _leave(self, name: str, module: Any, args: Any, output: Any) -> None:
         call = self.calls[self._open.pop()][-1]
         call.stop, call.outputs = len(self.ops), list(tensors_in(output))
-        call.returns_tensor = isinstance(output, Tensor)
+        call.exit = self.source(call.outputs[0]) if call.outputs else None

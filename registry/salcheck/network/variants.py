@@ -18,8 +18,10 @@ from salcheck.seeding import derive, seed_globals, seeded
 from salcheck.suite.pool import Pool
 
 CALIBRATION_SAMPLES = 16
-# Logits that differ by less than this share of their size no longer depend on the input.
+# A randomized model is revived if two samples' logits differ by less than this share of their size.
 LEAST_VARIATION = 1e-4
+# Below this, which is near rounding, a randomized model gets no verdict.
+BLIND = 1e-5
 
 Transform = Callable[[Tensor], Tensor] | None
 
@@ -39,6 +41,10 @@ class Variant:
 
 
 THE_TRAINED = Variant("trained")
+
+
+def _variation(logits: Tensor) -> float:
+    return float((logits[0] - logits[1]).abs().max() / logits.abs().max().clamp(min=1e-30))
 
 
 class Workshop:
@@ -63,10 +69,12 @@ class Workshop:
         weights = self.draw(variant.tensors, variant.repeat, variant.transform)
         if variant.statistics == "keep":
             return {name: tensor for name, tensor in weights.items() if not is_statistic(name)}
-        if variant.statistics == "reestimate":
+        if variant.statistics in ("reestimate", "rescale"):
+            rescale = variant.statistics == "rescale"
             if variant.key not in self._estimates:
-                self._estimates[variant.key] = self._estimate_statistics(weights)
-            weights |= self._estimates[variant.key]
+                self._estimates[variant.key] = self._calibrate(weights, rescale)
+            for name, found in self._estimates[variant.key].items():
+                weights[name] = weights[name] * found if rescale else found
         return weights
 
     def draw(
@@ -102,7 +110,16 @@ class Workshop:
         if partial_variant and tape.recording:
             self.network.predict(TRAINED, inputs, extras, tape)
         logits = self.network.predict(weights, inputs, extras, tape if partial_variant else None)
-        return not (logits[0] - logits[1]).abs().max() > LEAST_VARIATION * logits.abs().max()
+        return not _variation(logits) > LEAST_VARIATION
+
+    def is_blind(self, weights: Weights) -> bool:
+        """Whether the input, which moves the trained model's logits, has ceased to."""
+        inputs, extras, _ = self._two_samples
+        return _variation(self.network.predict(weights, inputs, extras)) <= BLIND < self._trained
+
+    @cached_property
+    def _trained(self) -> float:
+        return _variation(self.network.predict(TRAINED, *self._two_samples[:2]))
 
     def forget_probe(self) -> None:
         vars(self).pop("_two_samples", None)
@@ -122,28 +139,44 @@ class Workshop:
             extras = {name: rows[[0, 0]] for name, rows in extras.items()}
         return inputs, extras
 
-    def _estimate_statistics(self, weights: Weights) -> Weights:
-        """One pass in which each redrawn norm takes its statistics from what reaches it."""
-        network = self.network
-        fresh = {name: tensor.clone() for name, tensor in weights.items() if is_statistic(name)}
-        inputs, extras = self._calibration()
+    def _calibrate(self, weights: Weights, rescale: bool) -> Weights:
+        """One pass in which each redrawn norm takes its statistics from what reaches it.
+
+        With `rescale`, each redrawn layer finds the factor that gives its output a deviation of 1.
+        """
+        network, modules = self.network, self.network.plain.modules
+        found = {name: tensor.clone() for name, tensor in weights.items() if is_statistic(name)}
+        installed, (inputs, extras) = {**weights, **found}, self._calibration()
 
         def estimate(norm: str, module: nn.Module, args: tuple[Any, ...]) -> None:
             # In two passes, which on a CPU is several times faster than `var_mean`.
             values, axes = args[0], [0, *range(2, args[0].ndim)]
             mean = values.mean(axes, keepdim=True)
-            fresh[f"{norm}.running_mean"].copy_(mean.flatten())
-            fresh[f"{norm}.running_var"].copy_((values - mean).square_().mean(axes))
+            found[f"{norm}.running_mean"].copy_(mean.flatten())
+            found[f"{norm}.running_var"].copy_((values - mean).square_().mean(axes))
+
+        def enlarge(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            if name in found or not isinstance(output, Tensor) or not output.std() > 0:
+                return output
+            found[name] = 1 / output.std().float()
+            installed[name].mul_(found[name])
+            return module.forward(*args)
 
         with ExitStack() as stack, torch.no_grad(), seeded("pass"):
-            for name in fresh:
-                if (norm := name.removesuffix(".running_mean")) != name:
-                    module = network.plain.modules[norm]
-                    stack.enter_context(module.register_forward_pre_hook(partial(estimate, norm)))
-            network.plain.install({**weights, **fresh})
+            for name, tensor in weights.items():
+                owner, _, key = name.rpartition(".")
+                if key == "running_mean":
+                    hook = partial(estimate, owner)
+                    stack.enter_context(modules[owner].register_forward_pre_hook(hook))
+                elif rescale and key == "weight" and tensor.ndim > 1:
+                    installed[name] = tensor.clone()
+                    stack.enter_context(
+                        modules[owner].register_forward_hook(partial(enlarge, name))
+                    )
+            network.plain.install(installed)
             placed = {name: network.place(rows) for name, rows in extras.items()}
-            network.plain.model(network.place(inputs).clone(), **placed)
-        return fresh
+            network.head(network.plain.model, network.place(inputs).clone(), placed)
+        return found
 
     def _draws_of(self, key: tuple[int | str, Transform]) -> dict[str, Tensor]:
         """The latest repeat's draws are at hand, and earlier ones while there is room."""

@@ -18,7 +18,7 @@ from salcheck.plans.splits import file_hash
 from salcheck.privacy import public
 from salcheck.saving import checksum
 from salcheck.sources import code_of, file_of, files_hash, is_own, source_hash
-from salcheck.suite.file import SuiteFile
+from salcheck.suite.file import SuiteFile, data_of
 from salcheck.suite.validated import DEFAULT_PLUGINS, Data
 
 Snapshot = dict[str, dict[str, Any]]
@@ -71,7 +71,7 @@ def load_samples(file: SuiteFile, **changes: Any) -> Data:
     """The suite's samples, with these changes to [data]."""
     table: DataTable = file.keys.data.model_copy(update=changes)
     loaded = file.load(table)
-    return Data.of(loaded.inputs, loaded.labels, loaded.groups, loaded.masks, loaded.extra_inputs)
+    return data_of(loaded)
 
 
 def _model_hashes(

@@ -96,6 +96,7 @@ class Traits:
     signed: bool = True
     rows_cycle: bool = False
     distance: bool = False
+    neighbours: bool = False
     repeats: int | None = None
     lower_is_better: bool = False
 
@@ -124,9 +125,12 @@ def explainer(*, signed: bool = True, rows_cycle: bool = False) -> Callable[[F],
     return _declare(Traits(signed=signed, rows_cycle=rows_cycle))
 
 
-def metric(*, distance: bool = False) -> Callable[[F], F]:
-    """Declare a metric. For a distance, smaller means more alike."""
-    return _declare(Traits(distance=distance))
+def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:
+    """Declare a metric. For a distance, smaller means more alike.
+
+    One that compares neighbouring positions is skipped where their order means nothing.
+    """
+    return _declare(Traits(distance=distance, neighbours=neighbours))
 
 
 def randomization(*, repeats: int | None = None) -> Callable[[F], F]:

@@ -98,7 +98,8 @@ def by_explainer(result: Result, matrices: list[Matrix]) -> dict[str, list[str]]
 def remarks(result: Result, matrices: list[Matrix]) -> list[str]:
     """What a reader must know beside the verdicts."""
     names = {r["label"]: r["name"] for r in result.run["suite"]["randomizations"]}
-    main, lines = matrices[0].randomization if matrices else "", []
+    main = matrices[0].randomization if matrices else ""
+    lines = list(result.run["model"].get("findings", ()))
     staged = any(len(m.stages) > 1 or names[m.randomization] == "cascading" for m in matrices)
     if not staged and any(names[matrix.randomization] == "full" for matrix in matrices):
         lines.append(
@@ -125,6 +126,11 @@ def remarks(result: Result, matrices: list[Matrix]) -> list[str]:
     if again := [s["stage"] for s in result.run["stages"] if s["statistics"] == "reestimate"]:
         lines.append(
             f"Batch-norm statistics were estimated again at {joined(dict.fromkeys(again))}."
+        )
+    if rescaled := [stage["stage"] for stage in result.run["stages"] if stage.get("rescaled")]:
+        lines.append(
+            f"At {joined(dict.fromkeys(rescaled))}, the redrawn layers were scaled up so that the"
+            " input still reaches the output."
         )
     return lines
 

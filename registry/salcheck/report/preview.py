@@ -6,6 +6,10 @@ from rich.console import Console
 
 from salcheck.report.text import listing, plain
 
+NOTHING_ODD = (
+    "Tried on the model: samples are independent, the gradient is whole, and all positions count."
+)
+
 
 def show(run: dict[str, Any], out: Console) -> None:
     model, data = run["model"], run["data"]
@@ -13,6 +17,7 @@ def show(run: dict[str, Any], out: Console) -> None:
         "model": "{class}, {parameters:,} parameters, {classes} classes".format_map(model),
         "explained": model["explained"],
         "samples": f"{data['samples']} of shape {tuple(data['shape'])}, in {data['groups']} groups",
+        "channel axis": str(data["channel_axis"] or "none"),
         "accuracy": "unknown: there are no labels"
         if data["accuracy"] is None
         else f"{data['accuracy']:.1%}",
@@ -29,6 +34,8 @@ def show(run: dict[str, Any], out: Console) -> None:
     training = f", and the training of {run['retrained']} or more models" * bool(run["retrained"])
     facts["estimated time"] = f"about {duration(run['seconds'])}{training}"
     out.print(listing(facts))
+    for finding in model["findings"] or [NOTHING_ODD]:
+        out.print(plain(finding))
     for plugin, status, reason in run["problems"]:
         out.print(plain(f"{plugin} {status}: {reason}"))
     for warning in run["warnings"]:

@@ -38,6 +38,22 @@ def warnings_about(setup: Setup) -> Iterator[str]:
         yield f"What was explained: {head.explained}."
 
 
+def _findings(setup: Setup) -> Iterator[str]:
+    """What the experiments on the model have changed about the run."""
+    network, anatomy = setup.network, setup.network.anatomy
+    yield from network.notes
+    if anatomy.dead_ends:
+        names = ", ".join(anatomy.dead_ends[:5]) + ", ..." * (len(anatomy.dead_ends) > 5)
+        yield f"These modules do not reach the explained output, and are in no stage: {names}."
+    if anatomy.cut:
+        yield f"A part of the gradient is missing: {anatomy.cut.cause}."
+    first = setup.rows(0, min(8, setup.chunk_rows))
+    if first.valid is not None and not first.valid.all():
+        why = "are not `valid`" if setup.data.valid else "are ignored by the model"
+        share = 1 - float(first.valid.float().mean())
+        yield f"Some positions {why}, and count for nothing: {share:.1%} in the first samples."
+
+
 def describe_run(study: Study) -> dict[str, Any]:
     suite, setup, network = study.suite, study.setup, study.setup.network
     names, notes = setup.data.names, study.store.notes
@@ -60,6 +76,7 @@ def describe_run(study: Study) -> dict[str, Any]:
             "classes": network.head.classes,
             "explained": network.head.explained,
             "layers": [layer.name for layer in network.layers],
+            "findings": list(_findings(setup)),
             "constant_buffers": [name for name in network.trained if name not in learned],
         },
         "data": {

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from salcheck.network.lineup import Trial
-from salcheck.stats.cells import Levels, Values, cell, logit_correlation
+from salcheck.network.variants import BLIND
+from salcheck.stats.cells import Change, Levels, Values, cell, model_change
 from salcheck.stats.intervals import estimate, mean_of
-from salcheck.work.job import CHANCE, ITSELF, LOGIT_MOMENTS, LOGITS, RERUN, RESAMPLED, Task
+from salcheck.work.job import CHANCE, ITSELF, LOGIT_COLUMNS, LOGITS, RERUN, RESAMPLED, Task
 from salcheck.work.maps import shrunk
 from salcheck.work.study import Study
 
@@ -54,17 +55,17 @@ class Tables:
 
     def summary_and_pairs(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         rows, blocks = [], []
-        model_retained = {
-            t: self._model_retained(t) for t in self._study.trials if self._explainers
-        }
+        changes = {trial: self._change(trial) for trial in self._study.trials if self._explainers}
         for plugin, subject in self._explainers.items():
             found: dict[tuple[str, Trial], list[dict[str, Any]]] = {}
             for view, trial in product(self._study.job.views(subject), self._study.trials):
                 for metric, score in self._metrics.items():
                     pairs = self._stacked(subject, trial, view, score)
+                    if not changes[trial].mostly_blind:
+                        pairs[changes[trial].blind] = math.nan
                     names = plugin.label, view, trial.randomization.label, trial.stage.name
                     row = dict(zip(CELL, (*names, metric.label), strict=True))
-                    row |= self._cell(pairs, subject, trial, view, score, model_retained[trial])
+                    row |= self._cell(pairs, subject, trial, view, score, changes[trial])
                     found.setdefault((view, trial), []).append(row)
                     mirrored = self._study.only_flips_sign(trial)
                     if view == "signed" and not mirrored:
@@ -120,12 +121,11 @@ class Tables:
         study, setup, rows = self._study, self._study.setup, []
         for row in study.job.pictured:
             which = int(self._ids[row]), int(setup.targets[row])
-            inputs, axis = (
-                setup.data.inputs.read(setup.samples[row : row + 1]),
-                setup.network.channel_axis,
-            )
-            image = shrunk(inputs.float() if axis is None else inputs.movedim(axis, 1)[0].float())
-            rows.append(("input", "", "", "", "", *which, image.numpy()))
+            one, axis = setup.rows(row, row + 1), setup.network.channel_axis
+            image = one.inputs.float() if axis is None else one.inputs.movedim(axis, 1)[0].float()
+            if one.valid is not None:  # A padding value must not set the picture's scale.
+                image = image.where(one.valid, image[one.valid.expand_as(image)].min())
+            rows.append(("input", "", "", "", "", *which, shrunk(image).numpy()))
             for plugin, subject in (self._explainers | self._controls).items():
                 shown = [("trained", "", "", Task(subject, "trained", ITSELF))]
                 if plugin in self._controls:
@@ -157,27 +157,26 @@ class Tables:
         trial: Trial,
         view: str,
         score: str,
-        model_retained: float,
+        change: Change,
     ) -> dict[str, Any]:
         def baseline(against: str) -> Values:
             return self._values[Task(subject, trial.variants[0].reference, against)][view, score]
 
-        perfect, rerun, resampled, chance = (
-            mean_of(baseline(against)) for against in (ITSELF, RERUN, RESAMPLED, CHANCE)
-        )
+        perfect, rerun, resampled = (mean_of(baseline(each)) for each in (ITSELF, RERUN, RESAMPLED))
+        drawn = self._values[Task(subject, trial.variants[0].reference, CHANCE)]
+        draws = np.stack([drawn[draw, score] for draw in self._study.job.draws_of(view)])
         distance = self._study.job.plugin(score).traits.distance
         control = next(map(baseline, self._controls.values()), None)
-        levels = Levels(perfect, rerun, resampled, chance, distance)
+        levels = Levels(perfect, rerun, resampled, mean_of(draws), distance, draws)
         threshold = self._study.suite.settings.threshold
-        found = cell(pairs, self._groups, levels, control, model_retained, threshold, trial.fitted)
+        found = cell(pairs, self._groups, levels, control, change, threshold)
         if not trial.judged:
             found |= {"verdict": None, "reason": "this shows repeatability, and gets no verdict"}
         return found
 
-    def _model_retained(self, trial: Trial) -> float:
-        if not trial.tensors:
-            return math.nan
-        return logit_correlation(*(self._stacked(LOGITS, trial, LOGITS, m) for m in LOGIT_MOMENTS))
+    def _change(self, trial: Trial) -> Change:
+        columns = {name: self._stacked(LOGITS, trial, LOGITS, name) for name in LOGIT_COLUMNS}
+        return model_change(columns, bool(trial.tensors), trial.fitted, BLIND)
 
     def _contrasts(
         self, subject: str, view: str, score: str

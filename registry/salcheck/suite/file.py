@@ -111,11 +111,7 @@ class SuiteFile:
     def suite(self) -> Suite:
         self.refuse_ablation()
         keys = self.keys
-        loaded = self.load(keys.data)
-        data = Data.of(
-            loaded.inputs, loaded.labels, loaded.groups, loaded.masks, loaded.extra_inputs
-        )
-        data.names = Names(loaded.ids, loaded.names, loaded.class_names, loaded.feature_names)
+        data = data_of(self.load(keys.data))
         if keys.targets == "labels" and data.labels is None:
             raise SalcheckError('targets = "labels", but [data] has no labels.')
         targets: Any = None if keys.targets == "predicted" else keys.targets
@@ -158,6 +154,14 @@ class SuiteFile:
             checkpoints=checkpoints,
             **table.model_dump(include=set(Recipe.model_fields)),
         )  # fmt: skip
+
+
+def data_of(loaded: LoadedData) -> Data:
+    data = Data.of(
+        loaded.inputs, loaded.labels, loaded.groups, loaded.masks, loaded.extra_inputs, loaded.valid
+    )
+    data.names = Names(loaded.ids, loaded.names, loaded.class_names, loaded.feature_names)
+    return data
 
 
 def _locate(path_or_name: str | Path) -> Path:

@@ -132,7 +132,8 @@ class Samples:
             if isinstance(label, int | np.integer) or (
                 isinstance(label, Tensor | np.ndarray) and label.reshape(-1).shape == (1,)
             ):
-                labels.append(int(label.item() if hasattr(label, "item") else label))
+                number = label.item() if hasattr(label, "item") else label
+                labels += [int(number)] if float(number).is_integer() else []
         return torch.stack(rows), labels
 
 

@@ -50,6 +50,7 @@ class Settings(Table):
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     top_classes: PositiveInt | None = None
     channel_axis: int | None = None
+    task: Literal["classification"] | None = None
     output: int | str | None = None
     require: Annotated[list[Requirement], BeforeValidator(listed)] = []
     pictures: Annotated[NonNegativeInt, Field(le=32)] = 4

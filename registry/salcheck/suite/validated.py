@@ -23,6 +23,7 @@ DEFAULT_PLUGINS = {
     "controls": ("sobel", "gaussian"),
     "measures": (),
 }
+TABLE_CONTROLS = ("deviation",)
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Data:
     groups: Indices
     masks: Samples | None
     extras: dict[str, Samples]
+    valid: Samples | None = None
     names: Names = field(default_factory=Names)
 
     @classmethod
@@ -52,6 +54,7 @@ class Data:
         groups: Any = None,
         masks: Any = None,
         extra_inputs: Any = None,
+        valid: Any = None,
     ) -> "Data":
         samples = Samples(inputs)
         count = len(samples)
@@ -69,6 +72,7 @@ class Data:
             group_codes(groups, count),
             None if masks is None else beside(masks, "masks"),
             {k: beside(v, f"extra_inputs.{k}") for k, v in (extra_inputs or {}).items()},
+            None if valid is None else beside(valid, "valid"),
         )
 
     def read(self, indices: Indices) -> tuple[Tensor, dict[str, Tensor]]:
@@ -76,8 +80,9 @@ class Data:
         return self.inputs.read(indices), {k: v.read(indices) for k, v in self.extras.items()}
 
     def hash(self) -> str:
-        """Of what the model is given."""
-        return digest(self.inputs.hash, {name: rows.hash for name, rows in self.extras.items()})
+        """Of what the model is given, and of the positions that count."""
+        extras = {name: rows.hash for name, rows in self.extras.items()}
+        return digest(self.inputs.hash, extras, *[self.valid.hash] if self.valid else [])
 
 
 @dataclass
@@ -104,7 +109,10 @@ def build_suite(
         raise SalcheckError(f"training: expected salcheck.Training, not {type(training).__name__}.")
     resolver = Resolver(base)
     plugins = {}
-    for key, default in DEFAULT_PLUGINS.items():
+    defaults = DEFAULT_PLUGINS | (
+        {"controls": TABLE_CONTROLS} if len(data.inputs.shape) < 2 else {}
+    )
+    for key, default in defaults.items():
         specs = given.pop(key, None)
         plugins[key] = resolver.many(key[:-1], default if specs is None else specs)
         if not plugins[key] and key not in ("controls", "measures"):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from salcheck.errors import NotApplicable
 from salcheck.network.classifier import TRAINED, Weights
+from salcheck.network.grids import Grid, stretched
 from salcheck.network.network import Network, Pass
 from salcheck.network.tuned import Tape, Tapes
 from salcheck.plugins.resolve import Plugin
@@ -19,6 +20,7 @@ from salcheck.seeding import derive, keyed_uniform
 from salcheck.suite.pool import Pool
 from salcheck.work.job import Rows
 from salcheck.work.maps import checked_attributions
+from salcheck.work.regions import Region, regions_of
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class Setting:
     network: Network | None = None
     tapes: Tapes | None = None
     noise: dict[Hashable, Tensor] = field(default_factory=dict)
+    region: Region | None = None
 
 
 @dataclass
@@ -56,7 +59,9 @@ class Caller:
     key: str = ""
     wants: set[str | None] = field(default_factory=set)
     calls: Iterator[int] = field(default_factory=count)
-    models: dict[int, tuple[object, nn.Module]] = field(default_factory=dict)
+    grids: list[Grid] = field(default_factory=list)
+    # The latest copy of the model, with the extra inputs that it is bound to.
+    model: tuple[object, nn.Module] | None = None
 
 
 class ControlBatch:
@@ -87,6 +92,14 @@ class ControlBatch:
             raise NotApplicable("it needs masks, and none were given.")
         return self._rows.masks.clone()
 
+    @cached_property
+    def valid(self) -> Tensor:
+        """The positions that count, as booleans shaped like the maps."""
+        if self._rows.valid is not None:
+            return self._rows.valid.clone()
+        inputs, axis = self._rows.inputs, self.channel_axis
+        return torch.ones_like(inputs if axis is None else inputs.select(axis, 0), dtype=torch.bool)
+
     @property
     def channel_axis(self) -> int | None:
         """The axis of `inputs` that maps are summed over, if there is one."""
@@ -100,7 +113,7 @@ class ControlBatch:
     def noise(self, draw: int = 0) -> Tensor:
         """Standard normal noise shaped like the inputs, keyed by seed, sample and draw."""
         inputs, kept = self._rows.inputs, self._setting.noise
-        key = self._turn.seed, draw, *self._rows.samples
+        key = self._turn.seed, draw, inputs.shape, *self._rows.samples
         if key in kept:
             return kept[key].clone()
         uniform = keyed_uniform(
@@ -119,7 +132,9 @@ class ControlBatch:
 
     def background(self, size: int) -> Tensor:
         """Up to `size` of all the run's inputs: a seeded choice, the same in every batch."""
-        return self._setting.pool.take(size)[0].to(self._rows.inputs, copy=True)
+        found = self._setting.pool.take(size)[0].to(self._rows.inputs, copy=True)
+        region = self._setting.region
+        return found if region is None else region.boxed(found, self.channel_axis)
 
     def at(self, inputs: Tensor) -> Self:
         """The same samples and model, with other values as inputs."""
@@ -147,16 +162,20 @@ class Batch(ControlBatch):
         """How many rows to send through the model at once. The batch itself has no more."""
         return self._network.rows
 
-    @property
+    @cached_property
     def model(self) -> nn.Module:
         """A private copy in eval mode with the user's module names. It returns logits."""
-        extras, network = self._rows.extras, self._network
-        if id(extras) not in self._caller.models:
-            model = network.materialize(self._turn.weights)
-            if extras or not network.head.plain:
-                network.head.attach(model, lambda rows: _tiled(extras, rows))
-            self._caller.models[id(extras)] = extras, model
-        return self._caller.models[id(extras)][1]
+        extras, network, latest = self._rows.extras, self._network, self._caller.model
+        if latest is not None and latest[0] is extras:
+            return latest[1]
+        self._caller.model = latest = None
+        model = network.materialize(self._turn.weights)
+        if extras or not network.head.plain:
+            network.head.attach(model, lambda rows: _tiled(extras, rows))
+        if cut := network.anatomy.cut:
+            model.register_forward_hook(lambda _, args, logits: cut.guard(logits, args[0]))
+        self._caller.model = extras, model
+        return model
 
     @property
     def forward(self) -> nn.Module:
@@ -165,53 +184,58 @@ class Batch(ControlBatch):
 
     def gradient(self) -> Tensor:
         """The gradient of each target's logit at the input."""
+        self._network.anatomy.check_gradient(INPUT)
         gradient = self._pass(INPUT).gradient
         if gradient is None:
-            raise NotApplicable("no gradient reaches the input: the model detaches it.")
+            raise NotApplicable("no gradient reaches the input.")
         return gradient.clone(memory_format=torch.contiguous_format)
 
     def probabilities(self, inputs: Tensor) -> Tensor:
         """The probability of each row's target. The rows cycle through the batch's samples."""
         logits, targets = self._logits(inputs), self._rows.targets.repeat(len(inputs) // len(self))
-        chosen = targets[:, None]
-        if self._network.head.independent:
-            return logits.gather(1, chosen)[:, 0].sigmoid()
-        return logits.softmax(1).gather(1, chosen)[:, 0]
+        return self._network.head.probabilities(logits).gather(1, targets[:, None])[:, 0]
 
     def layer(self, name: str | None = None) -> tuple[Tensor, Tensor]:
-        """A layer's activation and gradient as `[N, channels, *positions]`, where it has those.
+        """A layer's activation and gradient as `[N, channels, *positions]`, in the input's order.
 
         Without a name: the last convolutional block, or the last patch tokens with a gradient.
+        Where the model folds frames into the batch, each frame is a row. A layer without
+        positions comes as `[N, channels]`.
         """
-        name = self._network.layer_name(name)
+        name = self._network.tap(name).name
+        self._network.anatomy.check_gradient(name)
         activation, gradient = self._pass(name).layers[name]
         if gradient is None:
             raise NotApplicable(f"no gradient reaches the layer {name!r}.")
-        grid = self._network.layouts.ends.get((name, "output")) or (lambda values: values)
-        return grid(activation).clone(), grid(gradient).clone()
+        pair = [each.to(self._rows.inputs.dtype, copy=True) for each in (activation, gradient)]
+        if activation.ndim > 2 or len(activation) != len(self):
+            pair = [self.arrange(each, name, "output") for each in pair]
+        return pair[0], pair[1]
 
     def layer_name(self, name: str | None = None) -> str:
-        """The name, checked; without one, the layer that `layer()` reads."""
-        return self._network.layer_name(name)
+        """The name, checked; without one, that of the module in `model` which `layer()` reads."""
+        tap = self._network.tap(name)
+        if tap.then:
+            tap.give_module(self.model)
+        return tap.name
 
     def arrange(self, values: Tensor, layer: str, end: Literal["input", "output"]) -> Tensor:
         """Values shaped like a layer's input or output, as `[N, channels, *positions]`."""
-        grid = self._network.layouts.ends.get((layer, end))
-        if grid is None:
-            raise NotApplicable(f"the {end} of {layer!r} has no positions to lay over the input.")
-        return grid(values)
+        grid = self._network.places(self._rows.inputs, self._rows.extras).grid(layer, end)
+        self._caller.grids.append(grid)
+        return grid.arrange(values)
 
     def resize(self, maps: Tensor) -> Tensor:
-        """Maps `[N, 1, *positions]`, interpolated linearly to attributions with one channel."""
-        shape, axis = list(self._rows.inputs.shape), self.channel_axis
-        if maps.ndim == len(shape) and axis is None:
-            axis = 2 if self._network.layouts.channels_come_last else 1
-        if axis is not None:
-            del shape[axis]
-        mode = {3: "linear", 4: "bilinear", 5: "trilinear"}.get(maps.ndim)
-        if mode is None or maps.ndim != len(shape) + 1:
-            raise NotApplicable("the layer has no positions to lay over the input.")
-        maps = nn.functional.interpolate(maps, shape[1:], mode=mode, align_corners=False)
+        """Maps `[N, 1, *positions]`, interpolated linearly to attributions with one channel.
+
+        Maps of a layer that was read before are laid where that layer's positions come from.
+        """
+        inputs, axis = self._rows.inputs, self.channel_axis
+        for grid in reversed(self._caller.grids):
+            if maps.shape[1:] == (1, *grid.cells):
+                return grid.enlarge(maps, inputs.shape)
+        axis = axis or (1 if maps.ndim == inputs.ndim else None)
+        maps = stretched(maps, [size for a, size in enumerate(inputs.shape) if a not in (0, axis)])
         return maps[:, 0] if axis is None else maps.movedim(1, axis)
 
     def explain(self, explainer: Plugin) -> Tensor:
@@ -221,8 +245,11 @@ class Batch(ControlBatch):
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, run once for all the explainers that ask with this key."""
         if key not in self._turn.shared:
-            self._turn.shared[key] = compute()
-        copy: T = tree_map_only(Tensor, Tensor.clone, self._turn.shared[key])
+            known = len(self._caller.grids)
+            self._turn.shared[key] = compute(), self._caller.grids[known:]
+        value, grids = self._turn.shared[key]
+        self._caller.grids += grids
+        copy: T = tree_map_only(Tensor, Tensor.clone, value)
         return copy
 
     @property
@@ -298,6 +325,8 @@ def _tiled(extras: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
 def call_explainer(plugin: Plugin, batch: ControlBatch) -> Tensor:
     """An explainer's or control's attributions, checked."""
     if plugin.kind == "control":
+        if batch._rows.valid is not None and batch._setting.region is None:
+            return _control_within_regions(plugin, batch)
         batch = ControlBatch(batch._rows, batch._setting, batch._turn, batch._caller)
     elif batch._rows.extras and len(batch) > 1 and not plugin.traits.rows_cycle:
         # Nothing else tells which sample's extra inputs belong to a row.
@@ -305,3 +334,17 @@ def call_explainer(plugin: Plugin, batch: ControlBatch) -> Tensor:
     with torch.enable_grad():
         returned = plugin.bound(batch)
     return checked_attributions(returned, batch._rows.inputs, batch.channel_axis)
+
+
+def _control_within_regions(plugin: Plugin, batch: ControlBatch) -> Tensor:
+    """A control sees inputs without their padding, so that it finds no edge where that begins."""
+    axis, maps = batch.channel_axis, torch.zeros_like(batch._rows.inputs)
+    for region in regions_of(batch._rows.valid):
+        rows = batch._rows[region.rows.tolist()]
+        masks, valid = (None if m is None else region.boxed(m) for m in (rows.masks, rows.valid))
+        cut = replace(rows, inputs=region.boxed(rows.inputs, axis), masks=masks, valid=valid)
+        part = ControlBatch(cut, replace(batch._setting, region=region), batch._turn, Caller())
+        found = region.unboxed(call_explainer(plugin, part), rows.inputs, axis).to(maps)
+        maps = maps if axis is None else maps.narrow(axis, 0, found.shape[axis])
+        maps[region.rows] = found
+    return maps

@@ -7,7 +7,7 @@ and seeded alike. Only so does an explainer that returns seeded noise come out a
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -16,14 +16,17 @@ from torch import Tensor
 
 from salcheck.errors import NotApplicable, OptionError, SalcheckError, describe
 from salcheck.network.network import is_out_of_memory
+from salcheck.network.observation import blend
 from salcheck.network.tuned import Tapes
 from salcheck.network.variants import Variant, Workshop
+from salcheck.plugins.resolve import Plugin
 from salcheck.seeding import borrowed, derive, keyed_uniform, seeded
 from salcheck.work.batch import Batch, Caller, Setting, Turn, call_explainer
+from salcheck.work.chance import permuted, shifted
 from salcheck.work.job import (
     CHANCE,
     ITSELF,
-    LOGIT_MOMENTS,
+    LOGIT_COLUMNS,
     LOGITS,
     RERUN,
     RESAMPLED,
@@ -34,7 +37,8 @@ from salcheck.work.job import (
     Task,
     Values,
 )
-from salcheck.work.maps import picture_of, shifted, view_of
+from salcheck.work.maps import picture_of, view_of
+from salcheck.work.regions import by_region, regions_of
 from salcheck.work.scoring import Maps, per_map, similarity
 
 # Small maps are scored several variants at a time, up to this many values and weights.
@@ -53,6 +57,7 @@ class Chunk:
     ) -> None:
         self._job, self._workshop, self._network = job, workshop, workshop.network
         self.rows = rows.on(self._network)
+        self._regions = regions_of(self.rows.valid)
         self.dropped = dropped
         self._rehearsing = False
         self._record = Record(rows.start)
@@ -75,8 +80,8 @@ class Chunk:
                 with suppress(_Dropped):
                     self._reference(subject, "trained")
             known = (views["magnitude"] for views in self._references.values())
-            inputs, axis = self.rows.inputs, self._setting.channel_axis
-            maps = next(known, None) or Maps(view_of(inputs, "magnitude", inputs, axis))
+            rows, axis = self.rows, self._setting.channel_axis
+            maps = next(known, None) or self._maps(view_of(rows.inputs, "magnitude", rows, axis))
             for key in (*self._job.metrics, *self._job.measures):
                 with suppress(_Dropped):
                     self._score(key, maps, maps)
@@ -107,7 +112,7 @@ class Chunk:
     def _variants(self, groups: list[list[Task]]) -> None:
         """Explain a few variants, then score them together."""
         stacks: dict[tuple[str, str], dict[Task, Views]] = {}
-        logits: dict[Task, Values] = {}
+        logits: dict[Task, tuple[Values, Tensor, bool]] = {}
         turns = []
         # Like work is done in a row: on a small model, taking turns costs cache misses.
         for tasks in groups:
@@ -121,15 +126,17 @@ class Chunk:
                 rows = replace(self.rows, targets=targets)
                 for task in tasks:
                     if task.subject == LOGITS:  # It comes last, when a pass may have given them.
-                        self._logits(self._reference_turn("trained"))
-                        logits[task] = self._logits(turn)
+                        self._logits(self._reference_turn(task.reference))
+                        # Samples that differ in their extra inputs cannot show it.
+                        blind = bool(rows.extras) and self._workshop.is_blind(turn.weights)
+                        logits[task] = self._logits(turn), targets, blind
                         continue
                     with suppress(_Dropped):
                         self._reference(task.subject, task.reference)
                         views = self._explain(task.subject, turn, rows)
                         stacks.setdefault(task[:2], {})[task] = views
         if logits:
-            self._logit_moments(logits)
+            self._compare_logits(logits)
         for stack in stacks.values():
             with suppress(_Dropped):
                 self._compare(stack)
@@ -161,7 +168,7 @@ class Chunk:
     def _reference(self, subject: str, reference: str) -> dict[str, Maps]:
         if (subject, reference) not in self._references:
             views = self._explain(subject, self._reference_turn(reference), self.rows)
-            self._references[subject, reference] = {v: Maps(maps) for v, maps in views.items()}
+            self._references[subject, reference] = {v: self._maps(m) for v, m in views.items()}
         return self._references[subject, reference]
 
     def _reference_turn(self, reference: str) -> Turn:
@@ -172,14 +179,19 @@ class Chunk:
         return self._reference_turns[reference]
 
     def _explain(self, subject: str, turn: Turn, rows: Rows) -> Views:
-        caller = Caller(subject, self._job.wants.setdefault(subject, set()))
-        with self._guard(subject), seeded(turn.seed, "explain", rows.start):
-            batch = Batch(rows, self._setting, turn, caller)
-            attributions = call_explainer(self._job.plugin(subject), batch)
-        if layers := sorted(filter(None, caller.wants)):
+        wants = self._job.wants.setdefault(subject, set())
+
+        def call() -> Tensor:
+            with seeded(turn.seed, "explain", rows.start):
+                batch = Batch(rows, self._setting, turn, Caller(subject, wants))
+                return call_explainer(self._job.plugin(subject), batch)
+
+        with self._guard(subject):
+            attributions = self._network.or_plain(call)
+        if layers := sorted(filter(None, wants)):
             self._record.notes[subject] = {"layers": layers}
         return {
-            view: view_of(attributions, view, rows.inputs, self._setting.channel_axis)
+            view: view_of(attributions, view, rows, self._setting.channel_axis)
             for view in self._job.views(subject)
         }
 
@@ -189,7 +201,7 @@ class Chunk:
         for view, trained in own.items():
             values = torch.cat([views[view] for views in stack.values()])
             # A rerun mostly gives the trained maps again, and those are prepared already.
-            others[view] = trained if values.equal(trained.values) else Maps(values)
+            others[view] = trained if values.equal(trained.values) else self._maps(values)
         self._fill(list(stack), own, others)
 
     def _fill(self, tasks: list[Task], own: dict[str, Maps], others: dict[str, Maps]) -> None:
@@ -204,59 +216,72 @@ class Chunk:
             if self._job.is_pictured(task):
                 for row in self._job.pictured:
                     if 0 <= (offset := row - self.rows.start) < count:
+                        valid = None if self.rows.valid is None else self.rows.valid[offset]
                         for view, maps in others.items():
-                            picture = picture_of(maps.values[index * count + offset])
+                            picture = picture_of(maps.values[index * count + offset], valid)
                             self._record.pictures[task, view, row] = picture
 
     def _score(self, key: str, own: Maps, others: Maps) -> Values:
         plugin, seed = self._job.plugin(key), self._job.settings.seed
         with self._guard(key):
             if plugin.kind == "metric":
+                if plugin.traits.neighbours and self._network.anatomy.is_table:
+                    raise NotApplicable("it compares neighbours, and a table's columns have none.")
                 known = own.against_themselves if others is own else {}
                 if plugin not in known:
                     with torch.no_grad(), seeded(seed, "metric"):
                         known[plugin] = similarity(plugin, own, others)
                 return known[plugin]
-            values = []
-            for maps in map(Maps, others.values.split(len(self.rows))):
-                batch = Batch(self.rows, replace(self._setting, tapes=None), Turn(seed), Caller())
-                with seeded(seed, "measure", self.rows.start):
-                    values.append(per_map(plugin.bound(maps.safe.clone(), batch), maps.defined))
-            return np.concatenate(values)
+            parts = map(self._maps, others.values.split(len(self.rows)))
+            measured = (self._network.or_plain(partial(self._measure, plugin, p)) for p in parts)
+            return np.concatenate(list(measured))
+
+    def _measure(self, plugin: Plugin, maps: Maps) -> Values:
+        seed = self._job.settings.seed
+        batch = Batch(self.rows, replace(self._setting, tapes=None), Turn(seed), Caller())
+        with seeded(seed, "measure", self.rows.start):
+            return per_map(plugin.bound(maps.safe.clone(), batch), maps.defined)
+
+    def _maps(self, values: Tensor) -> Maps:
+        return Maps(values, self._regions)
 
     def _chance(self, task: Task, own: dict[str, Maps]) -> None:
-        draws, count = self._job.chance_draws, len(self.rows)
+        columns = self._record.values.setdefault(task, {})
         for view, maps in own.items():
-            found: dict[str, list[Values]] = {}
-            for start in range(0, draws, self._stack):
-                offsets = self._offsets[start : start + self._stack]
-                stacked = torch.cat([maps.values] * len(offsets))
-                moved = Maps(shifted(stacked, offsets.reshape(len(stacked), -1)))
+            names = self._job.draws_of(view)
+            for start in range(0, len(names), self._stack):
+                draws = range(len(names))[start : start + self._stack]
+                stacked = torch.cat([maps.values] * len(draws))
+                moved = self._maps(by_region(self._regions, stacked, partial(self._moved, draws)))
                 for key in self._job.metrics:
                     with suppress(_Dropped):
-                        found.setdefault(key, []).append(self._score(key, maps, moved))
-            for key in found.keys() - self.dropped.keys():
-                values = np.concatenate(found[key]).reshape(draws, count)
-                defined = np.isfinite(values).sum(0)
-                mean = np.nansum(values, 0) / np.where(defined, defined, np.nan)
-                self._record.values.setdefault(task, {})[view, key] = mean
+                        values = self._score(key, maps, moved).reshape(len(draws), -1)
+                        columns |= {(names[d], key): v for d, v in zip(draws, values, strict=True)}
 
-    @cached_property
-    def _offsets(self) -> Values:
-        """Uniform fractions `[draws, N, axes]`, keyed by seed and sample."""
-        draws, seed = self._job.chance_draws, self._job.settings.seed
-        values = keyed_uniform(self.rows.samples, 4 * draws, seed, CHANCE)
-        return values.reshape(-1, draws, 4).swapaxes(0, 1)
+    def _moved(self, draws: range, maps: Tensor, rows: Tensor) -> Tensor:
+        """These rows of a stack of draws. The random numbers are keyed by seed and sample."""
+        is_table, total = self._network.anatomy.is_table, self._job.chance_draws
+        size = maps.shape[1] if is_table else 4
+        values = keyed_uniform(self.rows.samples, size * total, self._job.settings.seed, CHANCE)
+        values = values.reshape(-1, total, size).swapaxes(0, 1)[draws].reshape(-1, size)
+        return (permuted if is_table else shifted)(maps, values[rows.numpy()])
 
-    def _logit_moments(self, logits: dict[Task, Values]) -> None:
-        """What the correlation of all logits needs from each sample."""
-        b = np.array(list(logits.values()))
-        a = np.broadcast_to(self._logits(self._reference_turn("trained")), b.shape)
+    def _compare_logits(self, found: dict[Task, tuple[Values, Tensor, bool]]) -> None:
+        """For each sample, what tells how far a variant is from its reference model."""
+        width, rows = self._network.head.width, np.arange(len(self.rows))
+        logits, targets, blind = zip(*found.values(), strict=True)
+        a = np.array([self._logits(self._reference_turn(task.reference)) for task in found])
+        b, chosen = np.array(logits), torch.stack(targets).cpu().numpy()
         with np.errstate(invalid="ignore", over="ignore"):
-            moments = np.stack([a, b, a * a, b * b, a * b], 1).mean(3)
-        moments[~np.isfinite(moments)] = np.nan
-        columns = [(LOGITS, name) for name in LOGIT_MOMENTS]
-        for task, values in zip(logits, moments, strict=True):
+            before = a[:, rows, self.rows.targets.cpu().numpy()]
+            moved = np.take_along_axis(b, chosen[..., None], 2)[..., 0] - before
+            a, b = a[..., -width:], b[..., -width:]
+            blends = [blend(torch.from_numpy(each)).numpy() / width**0.5 for each in (a, b)]
+            moments = [each.mean(2) for each in (a, b, a * a, b * b, a * b)]
+        table = np.stack([*moments, moved, *blends, np.outer(blind, np.ones(len(rows)))], 1)
+        table[~np.isfinite(table)] = np.nan
+        columns = [(LOGITS, name) for name in LOGIT_COLUMNS]
+        for task, values in zip(found, table, strict=True):
             self._record.values[task] = dict(zip(columns, values, strict=True))
 
     def _logits(self, turn: Turn) -> Values:
@@ -267,7 +292,7 @@ class Chunk:
             else:
                 tape = tapes.get(LOGITS, not turn.weights) if tapes else None
                 logits = self._network.predict(turn.weights, rows.inputs, rows.extras, tape)
-            turn.shared[LOGITS] = logits[:, -self._network.head.width :].double().cpu().numpy()
+            turn.shared[LOGITS] = logits.double().cpu().numpy()
         found: Values = turn.shared[LOGITS]
         return found
 

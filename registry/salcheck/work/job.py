@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from salcheck.network.network import Network
+from salcheck.network.observation import Probe
 from salcheck.network.variants import Variant
 from salcheck.plugins.resolve import Plugin
 from salcheck.suite.pool import Pool
@@ -18,6 +19,8 @@ Values = NDArray[np.float64]
 LOGITS = "logits"
 ITSELF, RERUN, RESAMPLED, CHANCE = "itself", "rerun", "resampled", "chance"
 LOGIT_MOMENTS = ("a", "b", "aa", "bb", "ab")
+# How far the explained score moved; each model's blended logits; whether the input was ignored.
+LOGIT_COLUMNS = (*LOGIT_MOMENTS, "moved", "blend_a", "blend_b", "blind")
 
 
 class Task(NamedTuple):
@@ -45,6 +48,7 @@ class Rows:
     targets: Tensor
     extras: dict[str, Tensor] = field(default_factory=dict)
     masks: Tensor | None = None
+    valid: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -53,19 +57,21 @@ class Rows:
         """The rows on the network's device, in its precision."""
         place = network.place
         extras = {name: place(rows) for name, rows in self.extras.items()}
-        masks = None if self.masks is None else place(self.masks)
+        masks, valid = (None if each is None else place(each) for each in (self.masks, self.valid))
         return Rows(
-            self.start, self.samples, place(self.inputs), place(self.targets), extras, masks
+            self.start, self.samples, place(self.inputs), place(self.targets), extras, masks, valid
         )
 
-    def __getitem__(self, part: slice) -> "Rows":
+    def __getitem__(self, part: slice | list[int]) -> "Rows":
+        places = range(len(self))[part] if isinstance(part, slice) else part
         return Rows(
-            self.start + part.indices(len(self))[0],
-            self.samples[part],
+            self.start + places[0],
+            [self.samples[place] for place in places],
             self.inputs[part],
             self.targets[part],
             {name: rows[part] for name, rows in self.extras.items()} or self.extras,
             None if self.masks is None else self.masks[part],
+            None if self.valid is None else self.valid[part],
         )
 
 
@@ -74,7 +80,7 @@ class Job:
     """Everything that is the same for all units. Plugins and variants are held by their keys."""
 
     template: nn.Module
-    probe: tuple[Tensor, dict[str, Tensor]]
+    probe: tuple[Probe, list[str] | None]
     settings: Settings
     pool: Pool
     explainers: dict[str, Plugin]
@@ -100,14 +106,20 @@ class Job:
     def columns(self, task: Task) -> list[Column]:
         """The values that a task yields for each sample."""
         if task.subject == LOGITS:
-            return [(LOGITS, moment) for moment in LOGIT_MOMENTS]
+            return [(LOGITS, name) for name in LOGIT_COLUMNS]
         views = self.views(task.subject)
         if task.against in self.explainers:
             views = [view for view in views if view in self.views(task.against)]
+        if task.against == CHANCE:
+            views = [draw for view in views for draw in self.draws_of(view)]
         scores = [] if task.subject in self.controls else list(self.metrics)
         if task.against == ITSELF or task.against in self.variants:
             scores += self.measures
         return [(view, score) for view in views for score in scores]
+
+    def draws_of(self, view: str) -> list[str]:
+        """Each chance draw is kept as a view of its own."""
+        return [f"{view} {draw}" for draw in range(self.chance_draws)]
 
     def is_pictured(self, task: Task) -> bool:
         variant = self.variants.get(task.against)

@@ -1,4 +1,4 @@
-"""From attributions to maps, and from maps to their shifted copies and small pictures."""
+"""From attributions to maps, and from maps to small pictures."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from salcheck.suite.samples import as_tensor
+from salcheck.work.job import Rows
 
 PICTURE_SIDE = 128
 PICTURE_LENGTH = 1024
@@ -39,23 +40,16 @@ def checked_attributions(returned: Any, inputs: Tensor, channel_axis: int | None
     return attributions
 
 
-def view_of(attributions: Tensor, view: str, inputs: Tensor, channel_axis: int | None) -> Tensor:
+def view_of(attributions: Tensor, view: str, rows: Rows, channel_axis: int | None) -> Tensor:
+    """Maps, with zeros at the positions that do not count."""
     values = attributions.abs() if view == "magnitude" else attributions
     if channel_axis is None:
-        return values.expand_as(inputs).contiguous()
-    return (
-        values.sum(channel_axis) if values.shape[channel_axis] > 1 else values.squeeze(channel_axis)
-    )
-
-
-def shifted(maps: Tensor, fractions: NDArray[np.float64]) -> Tensor:
-    """Each map rolled along every axis by its own fractions `[N, axes]` of the full length."""
-    for axis, size in enumerate(maps.shape[1:], 1):
-        offsets = torch.from_numpy((fractions[:, axis - 1] * size).astype(np.int64))
-        index = ((torch.arange(size) + offsets[:, None]) % size).to(maps.device)
-        shape = [len(maps)] + [size if a == axis else 1 for a in range(1, maps.ndim)]
-        maps = maps.gather(axis, index.reshape(shape).expand_as(maps))
-    return maps
+        values = values.expand_as(rows.inputs).contiguous()
+    elif values.shape[channel_axis] > 1:
+        values = values.sum(channel_axis)
+    else:
+        values = values.squeeze(channel_axis)
+    return values if rows.valid is None else values.where(rows.valid, 0)
 
 
 def shrunk(values: Tensor) -> Tensor:
@@ -73,10 +67,11 @@ def shrunk(values: Tensor) -> Tensor:
     return nn.functional.interpolate(values[None], target, mode="area")[0]
 
 
-def picture_of(one_map: Tensor) -> NDArray[np.int8]:
+def picture_of(one_map: Tensor, valid: Tensor | None) -> NDArray[np.int8]:
     """A map for display, in 127ths of its 99.5th percentile in magnitude."""
     values = np.nan_to_num(shrunk(one_map[None])[0].double().cpu().numpy(), posinf=0, neginf=0)
     sizes = np.sort(np.abs(values), axis=None)
-    scale = sizes[int(0.995 * len(sizes))] or sizes[-1] or 1
+    share = 1 if valid is None else float(valid.float().mean())
+    scale = sizes[int((1 - 0.005 * share) * len(sizes))] or sizes[-1] or 1
     picture: NDArray[np.int8] = np.rint(np.clip(values / scale, -1, 1) * 127).astype(np.int8)
     return picture

@@ -26,7 +26,7 @@ def all_tasks(job: Job, trials: list[Trial]) -> list[Task]:
             tasks += [Task(subject, reference, against) for subject in job.explainers]
     tasks += [Task(a, "trained", b) for a, b in combinations(sorted(job.explainers), 2)]
     for variant in sorted(variants, key=lambda variant: variant.repeat):
-        subjects = [*job.explainers, *[LOGITS] * bool(variant.tensors)]
+        subjects = [*job.explainers, LOGITS]
         tasks += [Task(subject, variant.reference, variant.key) for subject in subjects]
     return tasks if job.explainers and job.metrics else []
 

@@ -1,5 +1,6 @@
 """Applies metrics and measures to maps, and keeps undefined maps away from them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,28 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from salcheck.errors import NotApplicable
 from salcheck.plugins.resolve import Plugin
 from salcheck.work.job import Values
 from salcheck.work.maps import numbers
+from salcheck.work.regions import Region, stacked
 
 
 class Maps:
-    """Maps `[N, ...]`, each prepared once for each metric."""
+    """Maps `[N, ...]`, each prepared once for each metric. Metrics see only their `regions`."""
 
-    def __init__(self, values: Tensor) -> None:
+    def __init__(self, values: Tensor, regions: Sequence[Region] = ()) -> None:
         self.values = self.safe = values
+        self.regions = list(regions)
+        self.parts = [
+            (rows, Maps(region.cut(values[rows])))
+            for region, rows in stacked(self.regions, len(values))
+        ]
         flat = values.flatten(1)
         low, high = flat.amin(1).cpu().numpy(), flat.amax(1).cpu().numpy()
         self.defined = np.isfinite(low) & np.isfinite(high) & (low < high)
+        for rows, part in self.parts:
+            self.defined[rows.numpy()] = part.defined
         if not self.defined.all():
             # A harmless stand-in, so that no plugin has to cope with a constant or a NaN.
             self.safe = values.clone()
@@ -38,6 +48,13 @@ class Maps:
 
 def similarity(metric: Plugin, a: Maps, b: Maps) -> Values:
     """A value for each map of `b`, which may stack several sets of as many maps as `a` has."""
+    if a.parts:
+        if metric.traits.neighbours and any(region.inside is not None for region in a.regions):
+            raise NotApplicable("it compares neighbours, and the valid positions are no rectangle.")
+        values = np.empty(len(b.values))
+        for (_, own), (rows, other) in zip(a.parts, b.parts, strict=True):
+            values[rows.numpy()] = similarity(metric, own, other)
+        return values
     count, stacks = len(a.values), len(b.values) // len(a.values)
     first = a.prepared(metric)
     second = b.prepared(metric) if stacks == 1 or _has_rows(first, count) else None

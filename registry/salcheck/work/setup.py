@@ -8,6 +8,7 @@ import torch
 from salcheck.errors import SalcheckError
 from salcheck.network.classifier import TRAINED, adopt
 from salcheck.network.network import Network
+from salcheck.network.observation import Probe
 from salcheck.network.variants import Workshop
 from salcheck.seeding import borrowed
 from salcheck.suite.pool import Pool
@@ -18,8 +19,7 @@ from salcheck.work.job import Rows
 
 MOST_CHUNK_ROWS = 1024
 ACCURACY_SAMPLES = 256
-# Fewer targets than this say too little about the model to be taken for labels.
-LEAST_TARGETS_AS_LABELS = 10
+PROBE_SAMPLES, PROBE_BYTES = 8, 16 << 20
 
 
 class Setup:
@@ -28,7 +28,7 @@ class Setup:
     ) -> None:
         self.data, self.settings, self._given = data, settings, targets
         self.template = adopt(model)
-        self.probe = data.read(np.arange(min(2, len(data.inputs), settings.batch_size or 2)))
+        self.probe = _probe(data), data.names.features
         with borrowed():
             self.network = Network(self.template, *self.probe, settings)
         self.chunk_rows = settings.batch_size or min(self.network.rows, MOST_CHUNK_ROWS)
@@ -43,32 +43,30 @@ class Setup:
         self.samples = np.repeat(np.arange(len(data.inputs)), self.per_sample)
         axis = self.network.channel_axis
         self.map_shape = tuple(n for a, n in enumerate(data.inputs.shape, 1) if a != axis)
-        if data.masks is not None and _long_axes(data.masks.shape) != _long_axes(self.map_shape):
-            raise SalcheckError(
-                f"masks: each has shape {data.masks.shape}, but a map has {self.map_shape}."
-            )
+        for given in (data.masks, data.valid):
+            if given is not None and _long_axes(given.shape) != _long_axes(self.map_shape):
+                raise SalcheckError(
+                    f"{given.name}: each has shape {given.shape}, but a map has {self.map_shape}."
+                )
 
     @cached_property
     def targets(self) -> Indices:
         """One class for each row, fixed before anything is randomized."""
+        head, labels = self.network.head, self.data.labels
+        is_raw = head.width == 1 and head.explained == "logits" and self.settings.task is None
+        if is_raw and not any(each is not None and each.any() for each in (self._given, labels)):
+            raise SalcheckError(
+                "task: the model returns one raw number a sample, which may be a regression or a"
+                ' binary logit, and no label of class 1 settles it. Set task = "classification" if'
+                " it is a logit, whose negative is explained for class 0. To explain the number"
+                " with its own sign, set targets = 1."
+            )
         return self._top_classes.reshape(-1) if self._given is None else self._given
 
     @cached_property
-    def labels(self) -> Indices | None:
-        """The true classes as far as they are known: targets that differ are taken for them."""
-        given = self._given
-        if self.data.labels is None and given is not None and (given != given[0]).any():
-            return given
-        return self.data.labels
-
-    def labels_or_predictions(self) -> Indices:
-        return self._top_classes[:, 0] if self.labels is None else self.labels
-
-    @cached_property
     def accuracy(self) -> tuple[float, int] | None:
-        """The share of right predictions, and of how many samples."""
-        labels = self.labels
-        if labels is None or (self.data.labels is None and len(labels) < LEAST_TARGETS_AS_LABELS):
+        """The share of right predictions, and of how many samples. Targets are no labels."""
+        if (labels := self.data.labels) is None:
             return None
         if self._given is None:
             return float((self._top_classes[:, 0] == labels).mean()), len(labels)
@@ -78,15 +76,16 @@ class Setup:
     def rows(self, start: int, stop: int) -> Rows:
         samples = self.samples[start:stop]
         inputs, extras = self.data.read(samples)
-        masks = self.data.masks
-        return Rows(
-            start,
-            samples.tolist(),
-            inputs,
-            torch.tensor(self.targets[start:stop]),
-            extras,
-            None if masks is None else _inside(masks.read(samples)).reshape(-1, *self.map_shape),
+        masks, valid = (
+            None if given is None else _inside(given.read(samples)).reshape(-1, *self.map_shape)
+            for given in (self.data.masks, self.data.valid)
         )
+        if valid is None:
+            valid = self.network.valid(inputs, extras)
+        elif not (filled := valid.flatten(1).any(1)).all():
+            raise SalcheckError(f"valid: sample {samples[filled.int().argmin()]} has no position.")
+        targets = torch.tensor(self.targets[start:stop])
+        return Rows(start, samples.tolist(), inputs, targets, extras, masks, valid)
 
     @cached_property
     def _top_classes(self) -> Indices:
@@ -100,6 +99,19 @@ class Setup:
             )
             parts.append(logits.topk(self.per_sample).indices)
         return torch.cat(parts).cpu().numpy()
+
+
+def _probe(data: Data) -> Probe:
+    """The first few samples, of which the first two differ. A lone one gets a scrambled twin."""
+    count = max(2, min(PROBE_SAMPLES, PROBE_BYTES // data.inputs.row_bytes))
+    probe = Probe(*data.read(np.arange(min(count, len(data.inputs)))))
+    inputs = probe.inputs
+    others = [row for row in range(len(probe)) if not inputs[row].equal(inputs[0])]
+    if others:
+        return probe[[0, *others]]
+    # A table's columns keep their places, since some may be categories.
+    twin = inputs[0] * 0.9 if inputs.ndim == 2 else inputs[0].flip(list(range(inputs.ndim - 1)))
+    return probe[[0, 0]].at(torch.stack([inputs[0], twin]))
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

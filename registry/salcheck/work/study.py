@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -209,9 +208,8 @@ class Study:
             self._progress.describe(f"Training: {what}" + (f", epoch {epoch}" if epoch else ""))
             self._check_deadline()
 
-        held_out = replace(self.setup.data, labels=self.setup.labels_or_predictions())
         return Retrainer(
-            self.setup.workshop, self.suite.training(), held_out, self.suite.settings.seed,
+            self.setup.workshop, self.suite.training(), self.setup.data, self.suite.settings.seed,
             self.store.model, on_epoch,
         )  # fmt: skip
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten
 
 from salcheck.network.classifier import TRAINED, Classifier, Weights
 from salcheck.network.layers import Blocks, is_within
+from salcheck.network.taps import Tap
 from salcheck.network.trace import Trace
 from salcheck.network.tuned.folding import find_folds, skip_norm
 from salcheck.network.tuned.intercept import Intercept
@@ -146,7 +147,7 @@ class TunedClassifier(Classifier):
 
     @contextmanager
     def using(
-        self, weights: Weights, tape: Any = None, tapped: Collection[str] = ()
+        self, weights: Weights, tape: Any = None, tapped: Collection[Tap] = ()
     ) -> Iterator[None]:
         if weights and weights is not self._variant[0]:
             installed = dict(weights)
@@ -161,7 +162,7 @@ class TunedClassifier(Classifier):
             unchanged = {
                 name
                 for name, tensors in self._replayable.items()
-                if tensors.isdisjoint(changed) and not any(t.startswith(name + ".") for t in tapped)
+                if tensors.isdisjoint(changed) and not any(tap.needs(name) for tap in tapped)
             }
             self._session = tape, unchanged, Counter()
         self._relus.suspend_for(tapped)

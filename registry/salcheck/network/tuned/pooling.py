@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from salcheck.network.taps import Tap
 from salcheck.network.trace import Op, Trace
 from salcheck.network.tuned.intercept import intercept
 
@@ -23,6 +24,7 @@ Shape = tuple[int, ...]
 class LateRelus:
     def __init__(self) -> None:
         self.suspended: frozenset[Shape] = frozenset()
+        self._shapes: dict[int, Shape] = {}
         self._hides: dict[str, set[Shape]] = {}
 
     def move(self, trace: Trace, modules: Mapping[str, nn.Module]) -> set[int]:
@@ -45,13 +47,16 @@ class LateRelus:
         for caller, shapes in rectifying.items():
             intercept(modules[caller], POOLS, partial(self._pool, shapes))
         for relu in pool_of:
+            self._shapes[relu] = _shape(trace.ops[relu])
             for name in trace.returning(trace.ops[relu].outputs[0], made_at=relu):
                 self._hides.setdefault(name, set()).add(_shape(trace.ops[relu]))
         return moved
 
-    def suspend_for(self, tapped: Collection[str]) -> None:
+    def suspend_for(self, tapped: Collection[Tap]) -> None:
         """Leave in place the ReLUs whose output is to be read."""
-        self.suspended = frozenset(shape for name in tapped for shape in self._hides.get(name, ()))
+        shapes = {shape for tap in tapped for shape in self._hides.get(tap.module, ())}
+        steps = (tap.source[0] for tap in tapped if tap.source)
+        self.suspended = frozenset(shapes | {self._shapes[i] for i in steps if i in self._shapes})
 
     def _relu(self, shapes: set[Shape], relu: Any, input: Tensor, **options: Any) -> Any:
         return input if input.shape[1:] in shapes - self.suspended else relu(input, **options)
