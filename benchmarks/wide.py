@@ -19,8 +19,8 @@ import torch
 import salcheck
 import shapes
 from memory import measured
-from salcheck.plugins.catalogue import catalogue
-from salcheck.work.executors import local_workers
+from salcheck.engine.executors import local_workers
+from salcheck.registry.catalogue import catalogue
 from salcheck_suites.digits import DigitCNN
 
 OPTIONS = {"captum": {"method": "Saliency"}}
@@ -95,8 +95,8 @@ def scaling():
 
 def saving():
     """The time spent in saving is taken directly, since it is less than runs vary."""
+    from salcheck.engine.store import FolderStore
     from salcheck.results import folder
-    from salcheck.work.store import FolderStore
 
     spent = {}
 

@@ -14,11 +14,11 @@ from torch import nn
 import salcheck
 import zoo
 from salcheck import Retraining, Stage
+from salcheck.data.dataset import Data
 from salcheck.digest import digest
-from salcheck.network.trainer import behaves_alike, trial_training
-from salcheck.suite.settings import Settings
-from salcheck.suite.validated import Data
-from salcheck.work.setup import Setup
+from salcheck.engine.setup import Setup
+from salcheck.settings import Settings
+from salcheck.training.trainer import behaves_alike, trial_training
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 
@@ -241,8 +241,8 @@ def test_a_short_training_does_not_blow_up_rounding():
 
 
 def test_a_slow_explainer_is_saved_after_each_variant(tmp_path, monkeypatch):
-    monkeypatch.setattr("salcheck.work.worker.SECONDS_A_RECORD", 0)
-    monkeypatch.setattr("salcheck.work.store.SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr("salcheck.engine.worker.SECONDS_A_RECORD", 0)
+    monkeypatch.setattr("salcheck.engine.store.SECONDS_BETWEEN_SAVES", -1)
     parts = []
 
     def watching(batch):

@@ -7,7 +7,7 @@ import torch
 
 import salcheck
 import zoo
-from salcheck.plugins.catalogue import catalogue
+from salcheck.registry.catalogue import catalogue
 
 PLUGINS = '''
 def doubled(batch, *, factor: float = 2):

@@ -381,7 +381,7 @@ def test_arrays_datasets_and_other_precisions_give_the_same_result():
 
 def test_data_too_large_to_keep_is_read_a_chunk_at_a_time(monkeypatch):
     expected = zoo.run(batch_size=4)
-    monkeypatch.setattr("salcheck.suite.samples.KEPT_BYTES", 0)
+    monkeypatch.setattr("salcheck.data.arrays.KEPT_BYTES", 0)
     zoo.assert_same_pairs(zoo.run(inputs=TensorDataset(zoo.images()), batch_size=4), expected)
 
 

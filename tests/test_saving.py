@@ -16,7 +16,7 @@ import torch
 
 import salcheck
 import zoo
-from salcheck.network.trainer import TRIAL_SEED
+from salcheck.training.trainer import TRIAL_SEED
 
 FIRST_FORMAT = Path(__file__).parent / "results" / "format-1"
 CALLS = []
@@ -39,7 +39,7 @@ def rows_explained(**settings):
 
 @pytest.fixture
 def saves_at_once(monkeypatch):
-    monkeypatch.setattr("salcheck.work.store.SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr("salcheck.engine.store.SECONDS_BETWEEN_SAVES", -1)
 
 
 def test_a_saved_result_loads_whole_and_holds_no_pickle(tmp_path):
@@ -177,8 +177,8 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, saves_at_
 
 
 SCRIPT = """
-import sys, time, salcheck.work.store, zoo
-salcheck.work.store.SECONDS_BETWEEN_SAVES = 0.02
+import sys, time, salcheck.engine.store, zoo
+salcheck.engine.store.SECONDS_BETWEEN_SAVES = 0.02
 def slow(batch):
     time.sleep(0.005)
     return batch.gradient()

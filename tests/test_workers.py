@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import salcheck
 import zoo
-from salcheck.work.executors import dask_cluster
+from salcheck.engine.executors import dask_cluster
 
 MODEL, INPUTS = zoo.cnn(), zoo.images(12)
 
@@ -97,7 +97,7 @@ def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(tmp_p
 
 
 def test_a_cluster_without_workers_says_so(monkeypatch):
-    monkeypatch.setattr("salcheck.work.remote.SECONDS_BETWEEN_HEAD_COUNTS", 0.01)
+    monkeypatch.setattr("salcheck.engine.remote.SECONDS_BETWEEN_HEAD_COUNTS", 0.01)
     quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
         LocalCluster(n_workers=0, host="127.0.0.1", silence_logs=50, **quiet) as cluster,
@@ -115,7 +115,7 @@ def test_a_slow_explainers_units_hold_one_variant(monkeypatch):
             sizes.add(len({task.against for task in pickle.loads(unit).tasks}))
             return super().submit(function, name, unit, job)
 
-    monkeypatch.setattr("salcheck.work.schedule.LONGEST_UNIT_SECONDS", 0)
+    monkeypatch.setattr("salcheck.engine.schedule.LONGEST_UNIT_SECONDS", 0)
     sizes = set()
     with Counting(1) as executor:
         assert_same(run([noisy], executor=executor), run([noisy]))

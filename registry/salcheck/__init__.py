@@ -10,30 +10,30 @@ if TYPE_CHECKING:
     from salcheck.api import randomize as randomize
     from salcheck.api import run as run
     from salcheck.api import run_suite as run_suite
+    from salcheck.contracts import Control as Control
+    from salcheck.contracts import Explainer as Explainer
+    from salcheck.contracts import Layer as Layer
+    from salcheck.contracts import Measure as Measure
+    from salcheck.contracts import Metric as Metric
+    from salcheck.contracts import PreparedMetric as PreparedMetric
+    from salcheck.contracts import Randomization as Randomization
+    from salcheck.contracts import Retraining as Retraining
+    from salcheck.contracts import Stage as Stage
+    from salcheck.contracts import explainer as explainer
+    from salcheck.contracts import measure as measure
+    from salcheck.contracts import metric as metric
+    from salcheck.contracts import randomization as randomization
+    from salcheck.engine.batch import Batch as Batch
+    from salcheck.engine.batch import ControlBatch as ControlBatch
     from salcheck.errors import NotApplicable as NotApplicable
     from salcheck.errors import OptionError as OptionError
     from salcheck.errors import SalcheckError as SalcheckError
     from salcheck.kit.checks import check as check
-    from salcheck.plugins.contracts import Control as Control
-    from salcheck.plugins.contracts import Explainer as Explainer
-    from salcheck.plugins.contracts import Layer as Layer
-    from salcheck.plugins.contracts import Measure as Measure
-    from salcheck.plugins.contracts import Metric as Metric
-    from salcheck.plugins.contracts import PreparedMetric as PreparedMetric
-    from salcheck.plugins.contracts import Randomization as Randomization
-    from salcheck.plugins.contracts import Retraining as Retraining
-    from salcheck.plugins.contracts import Stage as Stage
-    from salcheck.plugins.contracts import explainer as explainer
-    from salcheck.plugins.contracts import measure as measure
-    from salcheck.plugins.contracts import metric as metric
-    from salcheck.plugins.contracts import randomization as randomization
-    from salcheck.plugins.resolve import InnerExplainer as InnerExplainer
-    from salcheck.plugins.resolve import NumberOrArray as NumberOrArray
+    from salcheck.recipe import Training as Training
+    from salcheck.registry.plugin import InnerExplainer as InnerExplainer
+    from salcheck.registry.plugin import NumberOrArray as NumberOrArray
     from salcheck.results.folder import load as load
     from salcheck.results.result import Result as Result
-    from salcheck.suite.training import Training as Training
-    from salcheck.work.batch import Batch as Batch
-    from salcheck.work.batch import ControlBatch as ControlBatch
 
 __version__ = "0.1.0"
 
@@ -42,13 +42,13 @@ _HOMES = {
     "api": "compare control explain randomize run run_suite",
     "errors": "NotApplicable OptionError SalcheckError",
     "kit.checks": "check",
-    "plugins.contracts": "Control Explainer Layer Measure Metric PreparedMetric Randomization"
+    "contracts": "Control Explainer Layer Measure Metric PreparedMetric Randomization"
     " Retraining Stage explainer measure metric randomization",
-    "plugins.resolve": "InnerExplainer NumberOrArray",
+    "registry.plugin": "InnerExplainer NumberOrArray",
     "results.folder": "load",
     "results.result": "Result",
-    "suite.training": "Training",
-    "work.batch": "Batch ControlBatch",
+    "recipe": "Training",
+    "engine.batch": "Batch ControlBatch",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 

@@ -11,27 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from salcheck.data.arrays import as_tensor
+from salcheck.data.dataset import Data
+from salcheck.data.pool import Pool
+from salcheck.engine.batch import (
+    Batch,
+    CallState,
+    ChunkContext,
+    ControlBatch,
+    PassCache,
+    call_explainer,
+)
+from salcheck.engine.job import Rows
+from salcheck.engine.maps import numbers
+from salcheck.engine.scoring import Maps, similarity
+from salcheck.engine.setup import Setup
+from salcheck.engine.stages import StagePlanner
 from salcheck.errors import SalcheckError, describe, located
-from salcheck.network.anatomy import channel_axis_of
-from salcheck.network.lineup import Lineup
-from salcheck.network.retraining import Retrainer
+from salcheck.experiment import DEFAULT_PLUGINS, build_experiment, checked_targets
+from salcheck.inputs.suite_file import SuiteFile
+from salcheck.model.anatomy import channel_axis_of
 from salcheck.pipeline import execute, insulated
 from salcheck.plans.single import run_file
-from salcheck.plugins.resolve import Plugin, Resolver
+from salcheck.recipe import Training
+from salcheck.registry.plugin import Plugin, Resolver
 from salcheck.results.result import Result
 from salcheck.schema import validate
 from salcheck.seeding import seeded
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.pool import Pool
-from salcheck.suite.samples import as_tensor
-from salcheck.suite.settings import Settings
-from salcheck.suite.training import Training
-from salcheck.suite.validated import DEFAULT_PLUGINS, Data, build_suite, checked_targets
-from salcheck.work.batch import Batch, Caller, ControlBatch, Setting, Turn, call_explainer
-from salcheck.work.job import Rows
-from salcheck.work.maps import numbers
-from salcheck.work.scoring import Maps, similarity
-from salcheck.work.setup import Setup
+from salcheck.settings import Settings
+from salcheck.training.retraining import Retrainer
 
 _DEFAULT = Settings()
 
@@ -74,7 +82,7 @@ def run(
     `task`, `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
     """
     with insulated():
-        suite = build_suite(
+        suite = build_experiment(
             model, Data.of(inputs, labels, groups, masks, extra_inputs, valid), targets, training,
             explainers=explainers, randomizations=randomizations, metrics=metrics,
             controls=controls, measures=measures, views=views, layers=layers, repeats=repeats,
@@ -121,9 +129,9 @@ def explain(
         network, parts = setup.network, []
 
         def call(rows: Rows) -> Tensor:
-            setting = Setting(setup.pool, network.channel_axis, network)
+            setting = ChunkContext(setup.pool, network.channel_axis, network)
             with seeded(seed, "explain", rows.start):
-                return call_explainer(plugin, Batch(rows, setting, Turn(seed), Caller()))
+                return call_explainer(plugin, Batch(rows, setting, PassCache(seed), CallState()))
 
         for start in range(0, len(setup.samples), setup.chunk_rows):
             rows = setup.rows(start, start + setup.chunk_rows).on(network)
@@ -139,9 +147,9 @@ def control(control: Any, inputs: Any, seed: int = 0, channel_axis: int | None =
         samples = np.arange(len(data.inputs))
         values = data.inputs.read(samples)
         rows = Rows(0, samples.tolist(), values, torch.zeros(len(values), dtype=torch.long))
-        setting = Setting(Pool(data, seed), channel_axis_of(channel_axis, values.ndim))
+        setting = ChunkContext(Pool(data, seed), channel_axis_of(channel_axis, values.ndim))
         with _blamed(plugin), seeded(seed, "explain", 0):
-            return call_explainer(plugin, ControlBatch(rows, setting, Turn(seed), Caller()))
+            return call_explainer(plugin, ControlBatch(rows, setting, PassCache(seed), CallState()))
 
 
 def compare(metric: Any, a: Any, b: Any) -> Tensor:
@@ -179,12 +187,12 @@ def randomize(
         data = Data.of(inputs, extra_inputs=extra_inputs)
         checked = validate(Settings, {"seed": seed, "layers": layers} | settings)
         setup = Setup(model, data, None, checked)
-        retrainer = partial(Retrainer, setup.workshop, training, data, seed) if training else None
-        lineup = Lineup(setup.workshop, retrainer, checked.repeats, seed)
+        retrainer = partial(Retrainer, setup.maker, training, data, seed) if training else None
+        planner = StagePlanner(setup.maker, retrainer, checked.repeats, seed)
         with _blamed(plugin):
-            trials = lineup.trials(plugin)
+            trials = planner.trials(plugin)
             for trial in trials:
-                lineup.fill(trial, only=repeat)
+                planner.fill(trial, only=repeat)
         return Stages(setup, trials, next(model.parameters()).device)
 
 
@@ -202,7 +210,7 @@ class Stages(Sequence[tuple[str, nn.Module]]):
             return [self[each] for each in range(len(self))[index]]
         trial = self._trials[index]
         with insulated():
-            model = self._setup.network.materialize(self._setup.workshop.weights(trial.variants[0]))
+            model = self._setup.network.materialize(self._setup.maker.weights(trial.variants[0]))
             return trial.stage.name, model.to(self._device).eval()
 
 

@@ -53,3 +53,17 @@ def located(where: object) -> Iterator[None]:
     except SalcheckError as error:
         error.args = (f"{where}: {error}",)
         raise
+
+
+@contextmanager
+def user_code(place: str) -> Iterator[None]:
+    """Whatever stops the user's code, even sys.exit(), becomes an error at this place."""
+    try:
+        yield
+    except SystemExit as error:
+        call = f"sys.exit({'' if error.code is None else repr(error.code)})"
+        raise SalcheckError(
+            f"{place}: it called {call}. Remove that call; a command-line parser can make it too."
+        ) from error
+    except Exception as error:
+        raise SalcheckError(f"{place}: {describe(error)}") from error

@@ -13,20 +13,20 @@ from typing import Any
 import pandas as pd
 import torch
 
+from salcheck.engine.estimate import estimate_seconds
+from salcheck.engine.progress import Progress
+from salcheck.engine.setup import Setup
+from salcheck.engine.store import remove_pictures
+from salcheck.engine.study import Study
 from salcheck.errors import SalcheckError, describe
-from salcheck.files.paths import expanded
+from salcheck.experiment import Experiment
+from salcheck.inputs.paths import expanded
 from salcheck.results import folder, record
 from salcheck.results.claim import claimed
 from salcheck.results.result import Result, made_public
 from salcheck.seeding import preserved
 from salcheck.stats.overview import unmet_requirements
 from salcheck.stats.tables import Tables
-from salcheck.suite.validated import Suite
-from salcheck.work.estimate import estimate_seconds
-from salcheck.work.progress import Progress
-from salcheck.work.setup import Setup
-from salcheck.work.store import remove_pictures
-from salcheck.work.study import Study
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _warning_once() -> Iterator[None]:
 
 
 def execute(
-    suite: Suite,
+    suite: Experiment,
     out: str | Path | None = None,
     overwrite: bool = False,
     executor: Executor | None = None,
@@ -114,7 +114,7 @@ def execute(
     return result
 
 
-def preview(suite: Suite) -> dict[str, Any]:
+def preview(suite: Experiment) -> dict[str, Any]:
     """What a run would do, and about how long it would take. Nothing is trained or saved."""
     with insulated():
         setup = Setup(suite.model, suite.data, suite.targets, suite.settings)

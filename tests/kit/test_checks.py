@@ -9,10 +9,10 @@ from torch import nn
 import salcheck
 import salcheck_suites
 from salcheck import Retraining, Stage
+from salcheck.contracts import KINDS
 from salcheck.kit.checks import examine
 from salcheck.kit.faults import MENDS
-from salcheck.plugins.catalogue import catalogue
-from salcheck.plugins.contracts import KINDS
+from salcheck.registry.catalogue import catalogue
 
 BUILT_IN = [(k, e["name"]) for k in KINDS for e in catalogue(k) if e["package"] == "salcheck"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from salcheck.cli import main
-from salcheck.plugins.contracts import KINDS
+from salcheck.contracts import KINDS
 
 CATALOGUE = Path(__file__).parents[2] / "docs" / "catalogue.md"
 

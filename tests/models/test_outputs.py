@@ -93,7 +93,7 @@ def test_autocast_inside_forward(family):
 
 
 def test_an_error_in_a_plugins_own_backward_pass_falls_back_to_the_plain_path(monkeypatch):
-    from salcheck.network.tuned.stem import Stem
+    from salcheck.model.fast.stem import Stem
 
     working = Stem.input_gradient
     # The probe has two rows, so it passes.
@@ -105,7 +105,7 @@ def test_an_error_in_a_plugins_own_backward_pass_falls_back_to_the_plain_path(mo
 
 
 def test_a_fast_path_with_a_wrong_gradient_fails_its_probe(monkeypatch):
-    from salcheck.network.tuned.stem import Stem
+    from salcheck.model.fast.stem import Stem
 
     working = Stem.input_gradient
     monkeypatch.setattr(Stem, "input_gradient", lambda *given: working(*given).flip(3))

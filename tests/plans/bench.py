@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from salcheck.network.trainer import TRIAL_SEED
+from salcheck.training.trainer import TRIAL_SEED
 
 SPLITS = ["train"] * 80 + ["validation"] * 40 + ["test"] * 20 + ["test_noisy"] * 20
 EVENTS = []

@@ -9,12 +9,12 @@ import salcheck
 from plans import bench
 from salcheck.cli import app
 from salcheck.errors import BudgetSpent
+from salcheck.inputs.plan_tables import Rule
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans import ablation
 from salcheck.plans.checked import check_plan
 from salcheck.plans.locking import lock_plan
 from salcheck.plans.paired import compare
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Rule
 
 ARMS = "baseline = { model.arguments.blind = true }\ntreatment = { model.arguments.blind = false }"
 RULE = 'outcome = "accuracy", above = 0.01'

@@ -9,8 +9,8 @@ import salcheck
 from plans import bench
 from salcheck.cli import app
 from salcheck.errors import BudgetSpent
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans.locking import lock_plan
-from salcheck.suite.file import SuiteFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument
 
+from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError
-from salcheck.plugins.contracts import KINDS
 
 KindArgument = Annotated[str, Argument(help=f"One of: {', '.join(KINDS)}.")]
 
@@ -19,7 +19,7 @@ def new(
 ) -> None:
     """Write an installable package with a working plugin and its test, in the folder NAME."""
     from salcheck.kit.scaffold import scaffold
-    from salcheck.plugins.catalogue import checked_kind
+    from salcheck.registry.catalogue import checked_kind
 
     kind = checked_kind(kind)
     written = scaffold(kind, name)

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError, suggest
-from salcheck.plugins.contracts import KINDS
 
 Entry = dict[str, Any]
 
@@ -20,7 +20,7 @@ def list_plugins(
     """Show every plugin with its package, options and description; broken ones with the cause."""
     if as_json and as_markdown:
         raise SalcheckError("give --json or --markdown, not both.")
-    from salcheck.plugins.catalogue import catalogue, checked_kind
+    from salcheck.registry.catalogue import catalogue, checked_kind
 
     kinds = KINDS if kind is None else [checked_kind(kind)]
     entries = [entry for each in kinds for entry in catalogue(each)]

@@ -17,9 +17,9 @@ def lock(
     ] = False,
 ) -> None:
     """Validate a suite's plan, and record it with the suite, its code and its data."""
+    from salcheck.inputs.suite_file import SuiteFile
     from salcheck.plans.locking import lock_plan
     from salcheck.report.text import plain
-    from salcheck.suite.file import SuiteFile
 
     file = SuiteFile.find(suite)
     with located(file.path.name):
@@ -37,11 +37,11 @@ def ablate(
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1.")] = None,
 ) -> None:
     """Train the arms of a plan in pairs, decide by its rule, then score the test split once."""
+    from salcheck.inputs.suite_file import SuiteFile
     from salcheck.plans import ablation
     from salcheck.report.ablation import show
     from salcheck.report.text import console, plain
     from salcheck.results.claim import default_folder
-    from salcheck.suite.file import SuiteFile
 
     file = SuiteFile.find(suite, out, overwrite=overwrite or None, device=device)
     folder = file.out or default_folder(file)

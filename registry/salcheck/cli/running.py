@@ -39,11 +39,11 @@ def run(
         raise SalcheckError("give --workers or --scheduler, not both.")
     with _never_collected():
         from salcheck import api
+        from salcheck.engine import executors
+        from salcheck.inputs.suite_file import SuiteFile
         from salcheck.plans.single import preview_file
         from salcheck.report import page, preview, terminal, text
         from salcheck.results.claim import default_folder
-        from salcheck.suite.file import SuiteFile
-        from salcheck.work import executors
 
     changes: dict[str, Any] = {"device": device, "batch_size": batch_size}
     file, console = SuiteFile.find(suite, out, **changes), text.console()

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from salcheck.engine.maps import checked_attributions, numbers
+from salcheck.engine.remote import pack
 from salcheck.errors import NotApplicable, OptionError, describe
 from salcheck.kit.cases import Case
 from salcheck.kit.faults import Fault
 from salcheck.kit.watch import Watch, Watched
-from salcheck.plugins.resolve import Plugin
+from salcheck.registry.plugin import Plugin
 from salcheck.seeding import seeded
-from salcheck.work.maps import checked_attributions, numbers
-from salcheck.work.remote import pack
 
 
 class Calls:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from salcheck.data.dataset import Data
+from salcheck.engine.batch import Batch, CallState, ChunkContext, ControlBatch, PassCache
+from salcheck.engine.job import Rows
+from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError
 from salcheck.seeding import seeded
-from salcheck.suite.settings import Settings
-from salcheck.suite.validated import Data
-from salcheck.work.batch import Batch, Caller, ControlBatch, Setting, Turn
-from salcheck.work.job import Rows
-from salcheck.work.setup import Setup
+from salcheck.settings import Settings
 
 SAMPLES, CLASSES = 6, 3
 MAGNITUDES = slice(3)
@@ -54,8 +54,10 @@ class Case:
         setup, network = self.setup, self.setup.network
         masks = self.other_maps[samples] > self.other_maps.median()
         rows = Rows(0, samples, self.inputs[samples], self.targets[samples], masks=masks)
-        setting = Setting(setup.pool, network.channel_axis, network if with_model else None)
-        return (Batch if with_model else ControlBatch)(rows.on(network), setting, Turn(0), Caller())
+        setting = ChunkContext(setup.pool, network.channel_axis, network if with_model else None)
+        return (Batch if with_model else ControlBatch)(
+            rows.on(network), setting, PassCache(0), CallState()
+        )
 
 
 def small_cases() -> Iterator[Case]:

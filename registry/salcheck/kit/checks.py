@@ -9,8 +9,8 @@ from salcheck.kit.results import check_results
 from salcheck.kit.stages import check_stages
 from salcheck.kit.suites import check_suite
 from salcheck.pipeline import insulated
-from salcheck.plugins.catalogue import checked_kind
-from salcheck.plugins.resolve import Resolver
+from salcheck.registry.catalogue import checked_kind
+from salcheck.registry.plugin import Resolver
 
 
 def check(

@@ -10,7 +10,7 @@ from salcheck.errors import NotApplicable
 from salcheck.kit.calls import Calls, sent
 from salcheck.kit.cases import MAGNITUDES, SAMPLES, Case
 from salcheck.kit.faults import Fault
-from salcheck.plugins.resolve import Plugin
+from salcheck.registry.plugin import Plugin
 
 EVERYONE = list(range(SAMPLES))
 # Shares of a result's size. Another batch means other kernels, which round differently.

@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 
 from salcheck.errors import SalcheckError
-from salcheck.plugins.registry import Registry, package_of
+from salcheck.registry.discovery import Registry, package_of
 
 
 def scaffold(kind: str, name: str) -> list[Path]:

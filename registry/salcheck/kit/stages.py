@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from salcheck.digest import digest
+from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.kit.calls import blamed, sent
 from salcheck.kit.cases import SAMPLES, Case
 from salcheck.kit.faults import Fault
-from salcheck.network.lineup import Lineup, Trial
-from salcheck.network.redraw import is_statistic
-from salcheck.network.retraining import Retrainer
-from salcheck.plugins.resolve import Plugin
+from salcheck.model.redraw import is_statistic
+from salcheck.recipe import Training
+from salcheck.registry.plugin import Plugin
 from salcheck.seeding import seeded
-from salcheck.suite.training import Training
+from salcheck.training.retraining import Retrainer
 
 
 def check_stages(plugin: Plugin, case: Case, notes: set[str]) -> Iterator[Fault]:
@@ -43,29 +43,29 @@ def check_stages(plugin: Plugin, case: Case, notes: set[str]) -> Iterator[Fault]
 
 def _outcomes(
     plugin: Plugin, case: Case, ambient: int
-) -> dict[Trial, tuple[str, dict[str, Tensor]]]:
+) -> dict[PlannedStage, tuple[str, dict[str, Tensor]]]:
     """Each stage's name, with its weights, targets or labels. A run's seed overrides `ambient`."""
     setup, taught = case.new_setup(), list[Tensor]()
-    workshop = setup.workshop
+    maker = setup.maker
     training = Training(
         case.inputs, case.targets, fit=lambda m, x, labels, s: taught.append(labels)
     )
 
-    def lineup() -> Lineup:
+    def planner() -> StagePlanner:
         """A new one for each stage, as a lineup remembers the labels that it has taught."""
-        return Lineup(workshop, lambda: Retrainer(workshop, training, setup.data, 0), 1, 0)
+        return StagePlanner(maker, lambda: Retrainer(maker, training, setup.data, 0), 1, 0)
 
     outcomes = {}
     with seeded("kit", ambient):
-        for trial in lineup().trials(plugin):
+        for trial in planner().trials(plugin):
             taught.clear()
-            lineup().fill(trial, only=0)
+            planner().fill(trial, only=0)
             variant = trial.variants[0]
             if trial.stage.retrain:
                 made = {"labels": taught[0]}
             elif trial.stage.retarget:
-                made = {"targets": workshop.targets(variant, case.targets, list(range(SAMPLES)))}
+                made = {"targets": maker.targets(variant, case.targets, list(range(SAMPLES)))}
             else:
-                made = dict(workshop.weights(variant))
+                made = dict(maker.weights(variant))
             outcomes[trial] = trial.stage.name, made
     return outcomes

@@ -4,16 +4,17 @@ from pathlib import Path
 
 import torch
 
+from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError, describe, located, suggest
-from salcheck.files.paths import find_entry
+from salcheck.experiment import DEFAULT_PLUGINS, build_experiment
 from salcheck.importing import import_object
+from salcheck.inputs.paths import find_entry
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.kit.faults import Fault, Findings
 from salcheck.plans.checked import check_plan
-from salcheck.plugins.registry import Registry
+from salcheck.registry.discovery import Registry
 from salcheck.schema import listed
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.settings import Settings
-from salcheck.suite.validated import DEFAULT_PLUGINS, Data, build_suite
+from salcheck.settings import Settings
 
 _CODE_KEYS = ("factory", "fit")
 _FILE_KEYS = ("weights", "inputs", "metadata", "masks", "valid", "checkpoints", "extra_inputs")
@@ -43,7 +44,7 @@ def check_suite(name: str | Path) -> Findings:
 
 def _check_plugins(file: SuiteFile) -> None:
     given = {key: getattr(file.keys, key) for key in (*Settings.model_fields, *DEFAULT_PLUGINS)}
-    build_suite(None, Data.of(torch.zeros(1, 1)), None, None, file.base, **given)
+    build_experiment(None, Data.of(torch.zeros(1, 1)), None, None, file.base, **given)
 
 
 def _check_sources(file: SuiteFile) -> None:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from salcheck.errors import NotApplicable
 from salcheck.kit.faults import Fault
-from salcheck.network.classifier import tensors_of
+from salcheck.model.copies import tensors_of
 from salcheck.process import HOOKS, ProcessState
 
 _VALUES = ("inputs", "targets", "masks", "valid", "model", "forward")

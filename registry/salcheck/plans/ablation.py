@@ -9,7 +9,9 @@ import safetensors.torch
 import torch
 
 import salcheck
+from salcheck.engine.progress import Progress
 from salcheck.errors import BudgetSpent, SalcheckError, located
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import insulated
 from salcheck.plans.checked import check_plan
 from salcheck.plans.homes import LEDGER, homes_of, new_home, still_holds
@@ -23,8 +25,6 @@ from salcheck.results.claim import ABLATION, ABLATION_FILES, claimed
 from salcheck.results.folder import DECISION
 from salcheck.results.ownership import OwnFiles
 from salcheck.saving import write_atomically
-from salcheck.suite.file import SuiteFile
-from salcheck.work.progress import Progress
 
 Decision = dict[str, Any]
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from salcheck.errors import SalcheckError
-from salcheck.files.models import ModelTable
+from salcheck.inputs.models import ModelTable
+from salcheck.inputs.plan_tables import ArmTable
+from salcheck.inputs.suite_file import SuiteFile, TrainingTable
+from salcheck.recipe import Recipe
 from salcheck.schema import validate
-from salcheck.suite.file import SuiteFile, TrainingTable
-from salcheck.suite.plan import ArmTable
-from salcheck.suite.training import Recipe
 
 _RECIPE_KEYS = (*Recipe.model_fields, "fit")
 

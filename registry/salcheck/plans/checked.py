@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from salcheck.errors import SalcheckError
-from salcheck.files.names import fold
+from salcheck.inputs.names import fold
+from salcheck.inputs.plan_tables import Ablation, Plan, Rule
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans.arms import arm_file, factor_of
 from salcheck.plans.rule import completed
 from salcheck.plans.splits import Splits, looks_like_test
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Ablation, Plan, Rule
 
 
 @dataclass

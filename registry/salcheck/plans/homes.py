@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from salcheck.errors import SalcheckError
+from salcheck.inputs.plan_tables import Budget
 from salcheck.plans.meter import Meter, read_ledger
 from salcheck.plans.trainers import Trainers, changed_trainers
 from salcheck.plans.training import Arm
 from salcheck.saving import write_atomically
-from salcheck.suite.plan import Budget
 
 LEDGER, TRAINERS = "budget.json", "trainers.json"
 TOLERANCE = 1e-3

@@ -8,15 +8,15 @@ from typing import Any, Literal
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from salcheck.errors import SalcheckError
-from salcheck.files.paths import reading
+from salcheck.inputs.paths import reading
+from salcheck.inputs.plan_tables import Plan
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans.arms import differing
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.snapshot import FORMAT, Snapshot, hash_of, hashes, snapshot
 from salcheck.plans.trainers import Trainers, changed_trainers
 from salcheck.privacy import public
 from salcheck.saving import write_atomically
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Plan
 
 # Wide, as a lock is also checked on other machines, and training amplifies their rounding.
 TRAINER_TOLERANCE = 0.01

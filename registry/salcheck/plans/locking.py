@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import insulated
 from salcheck.plans.checked import check_plan
 from salcheck.plans.lock import Lock, lock_path, write_lock
 from salcheck.plans.rule import check_cell
 from salcheck.plans.trainers import trainer_of_suite
 from salcheck.plans.training import prepare_arms
-from salcheck.suite.file import SuiteFile
 
 
 def lock_plan(file: SuiteFile, amend: bool = False) -> tuple[Path, Lock]:

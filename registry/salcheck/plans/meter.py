@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from salcheck.errors import BudgetSpent, SalcheckError
+from salcheck.inputs.plan_tables import Budget
 from salcheck.saving import write_atomically
-from salcheck.suite.plan import Budget
 
 # A run that is killed goes unrecorded for no longer than this.
 SAVE_SECONDS = 2.0

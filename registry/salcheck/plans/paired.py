@@ -3,12 +3,12 @@
 from statistics import median
 from typing import Any
 
+from salcheck.inputs.plan_tables import Rule
 from salcheck.plans.arms import differing, settings_of
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.rule import outcome_words
 from salcheck.plans.training import SAME_SIZE
 from salcheck.privacy import public
-from salcheck.suite.plan import Rule
 
 Values = list[float | None]
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from salcheck.errors import SalcheckError, suggest
+from salcheck.experiment import DEFAULT_PLUGINS, Experiment
+from salcheck.inputs.plan_tables import Rule
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import preview
-from salcheck.plugins.resolve import Plugin, Resolver
+from salcheck.registry.plugin import Plugin, Resolver
 from salcheck.results.result import Result
 from salcheck.stats.overview import worst_stages
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Rule
-from salcheck.suite.validated import DEFAULT_PLUGINS, Suite
 
 _CELL = ("explainer", "view", "randomization", "stage", "metric", "measure")
 
@@ -53,7 +53,7 @@ def completed(rule: Rule, file: SuiteFile) -> Rule:
     return rule
 
 
-def narrowed(suite: Suite, rule: Rule) -> Suite:
+def narrowed(suite: Experiment, rule: Rule) -> Experiment:
     """The part of a suite that the rule reads. A signed verdict looks at all metrics."""
 
     def only(plugins: list[Plugin], label: str | None) -> list[Plugin]:
@@ -68,7 +68,7 @@ def narrowed(suite: Suite, rule: Rule) -> Suite:
     )
 
 
-def check_cell(suite: Suite, rule: Rule) -> None:
+def check_cell(suite: Experiment, rule: Rule) -> None:
     """Refuse a rule whose cell this model and data would not give."""
     seen = preview(narrowed(suite, rule))
     for label, _, reason in seen["problems"]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from salcheck.errors import SalcheckError
+from salcheck.inputs.plan_tables import Rule
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import execute, preview
 from salcheck.plans.checked import check_plan
 from salcheck.plans.lock import adherence, lock_path, read_lock
@@ -18,8 +20,6 @@ from salcheck.plans.snapshot import hash_of, snapshot
 from salcheck.plans.trainers import trainer_of_suite
 from salcheck.results.folder import WORK
 from salcheck.results.result import Result
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Rule
 
 ACCOUNT = Path(WORK, "budget.json")
 

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
+from salcheck.data.dataset import Data
 from salcheck.digest import digest
 from salcheck.errors import located
-from salcheck.files.data import DataTable
+from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.importing import import_object
+from salcheck.inputs.data import DataTable
+from salcheck.inputs.suite_file import SuiteFile, data_of
 from salcheck.plans import first_format
 from salcheck.plans.arms import flattened
 from salcheck.plans.checked import CheckedPlan
@@ -18,8 +21,6 @@ from salcheck.plans.splits import file_hash
 from salcheck.privacy import public
 from salcheck.saving import checksum
 from salcheck.sources import code_of, file_of, files_hash, is_own, source_hash
-from salcheck.suite.file import SuiteFile, data_of
-from salcheck.suite.validated import DEFAULT_PLUGINS, Data
 
 Snapshot = dict[str, dict[str, Any]]
 """`plan` and `suite` hold settings by their keys; `code` and `data` hold hashes by name."""

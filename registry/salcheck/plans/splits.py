@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from salcheck.digest import digest
 from salcheck.errors import SalcheckError, located, suggest
-from salcheck.files.data import DataTable, groups_by_split
-from salcheck.files.metadata import Metadata, label_column
-from salcheck.files.names import fold
-from salcheck.files.paths import find_entry, reading
-from salcheck.files.selection import split_names
-from salcheck.files.sheets import SHEET_SUFFIXES
-from salcheck.files.sources import Folder, open_source
+from salcheck.inputs.data import DataTable, groups_by_split
+from salcheck.inputs.metadata import Metadata, label_column
+from salcheck.inputs.names import fold
+from salcheck.inputs.paths import find_entry, reading
+from salcheck.inputs.selection import split_names
+from salcheck.inputs.sheets import SHEET_SUFFIXES
+from salcheck.inputs.sources import Folder, open_source
 from salcheck.saving import checksum
 
 

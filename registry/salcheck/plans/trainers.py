@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import nn
 
-from salcheck.network.logits import Head
-from salcheck.network.trainer import Behaviour, behaves_alike, trial_training
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.training import Training
-from salcheck.suite.validated import Data
-from salcheck.work.setup import Setup
+from salcheck.data.dataset import Data
+from salcheck.engine.setup import Setup
+from salcheck.inputs.suite_file import SuiteFile
+from salcheck.model.head import Head
+from salcheck.recipe import Training
+from salcheck.training.trainer import Behaviour, behaves_alike, trial_training
 
 Trainers = dict[str, Behaviour]
 """By the name of the model or arm that is trained."""
@@ -30,7 +30,7 @@ def trainer_of_suite(file: SuiteFile) -> Trainers:
         return {}
     data = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
     setup = Setup(file.model.model, data, None, file.keys.model_copy(update={"tuned": False}))
-    start = setup.workshop.draw(setup.workshop.everything, "twins")
+    start = setup.maker.draw(setup.maker.everything, "twins")
     fresh = partial(setup.network.materialize, start)
     return {"model": repeatable_trial(fresh, setup.network.head, data, given)}
 

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from salcheck.data.dataset import Data
+from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError, describe, located
-from salcheck.files.checkpoints import read_weights
-from salcheck.files.models import load_model
-from salcheck.network.trainer import Behaviour, predictions, recipe_of, train, train_with
+from salcheck.inputs.checkpoints import read_weights
+from salcheck.inputs.models import load_model
+from salcheck.inputs.plan_tables import Rule
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import execute
 from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.meter import Meter
@@ -22,10 +25,7 @@ from salcheck.plans.snapshot import load_samples
 from salcheck.plans.trainers import repeatable_trial
 from salcheck.seeding import seeded
 from salcheck.stats.intervals import estimate
-from salcheck.suite.file import SuiteFile
-from salcheck.suite.plan import Rule
-from salcheck.suite.validated import Data
-from salcheck.work.setup import Setup
+from salcheck.training.trainer import Behaviour, predictions, recipe_of, train, train_with
 
 # A change of size above this share calls for a capacity-matched arm.
 SAME_SIZE = 0.01

@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from salcheck.engine.store import is_saved_work
 from salcheck.errors import SalcheckError
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.results.folder import (
     DECISION,
     FILES,
@@ -21,8 +23,6 @@ from salcheck.results.folder import (
 )
 from salcheck.results.ownership import FILE_LIST, OwnFiles
 from salcheck.saving import checksum, write_atomically
-from salcheck.suite.file import SuiteFile
-from salcheck.work.store import is_saved_work
 
 RESULTS = Path("salcheck-results")
 LOCK = ".salcheck.lock"

@@ -7,10 +7,10 @@ from typing import Any
 
 import salcheck
 from salcheck.digest import digest
+from salcheck.engine.setup import Setup
+from salcheck.engine.study import Study
+from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.sources import code_of
-from salcheck.suite.validated import DEFAULT_PLUGINS
-from salcheck.work.setup import Setup
-from salcheck.work.study import Study
 
 LIBRARIES = ("torch", "numpy", "captum", "shap", "skimage", "scipy", "timm", "transformers")
 # Accuracy is near chance below this share of the way from chance to 1.
@@ -66,7 +66,7 @@ def describe_run(study: Study) -> dict[str, Any]:
         entry["lower_is_better"] = plugin.traits.lower_is_better
     pictured = [int(setup.samples[row]) for row in study.job.pictured]
     shown = {int(setup.targets[row]) for row in study.job.pictured}
-    learned = set(setup.workshop.everything)
+    learned = set(setup.maker.everything)
     return {
         "name": suite.name,
         "suite": plugins | suite.settings.model_dump(mode="json") | suite.sources,

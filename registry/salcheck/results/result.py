@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError, suggest
-from salcheck.plugins.contracts import KINDS
 from salcheck.privacy import public, secrets_in
 from salcheck.report import markup
 from salcheck.report.matrix import Matrix, matrices

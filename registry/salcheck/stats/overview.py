@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from salcheck.suite.settings import Requirement
+from salcheck.settings import Requirement
 
 WORST_FIRST = ["unchanged", "insensitive", "undefined", "inconclusive", "sensitive"]
 FAILING = {"unchanged", "insensitive"}

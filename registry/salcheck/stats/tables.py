@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from salcheck.network.lineup import Trial
-from salcheck.network.variants import BLIND
+from salcheck.engine.job import CHANCE, ITSELF, LOGIT_COLUMNS, LOGITS, RERUN, RESAMPLED, Comparison
+from salcheck.engine.maps import shrunk
+from salcheck.engine.stages import PlannedStage
+from salcheck.engine.study import Study
+from salcheck.model.variants import BLIND
 from salcheck.stats.cells import Change, Levels, Values, cell, model_change
 from salcheck.stats.intervals import estimate, mean_of
-from salcheck.work.job import CHANCE, ITSELF, LOGIT_COLUMNS, LOGITS, RERUN, RESAMPLED, Task
-from salcheck.work.maps import shrunk
-from salcheck.work.study import Study
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 SUMMARY = [
@@ -57,7 +57,7 @@ class Tables:
         rows, blocks = [], []
         changes = {trial: self._change(trial) for trial in self._study.trials if self._explainers}
         for plugin, subject in self._explainers.items():
-            found: dict[tuple[str, Trial], list[dict[str, Any]]] = {}
+            found: dict[tuple[str, PlannedStage], list[dict[str, Any]]] = {}
             for view, trial in product(self._study.job.views(subject), self._study.trials):
                 for metric, score in self._metrics.items():
                     pairs = self._stacked(subject, trial, view, score)
@@ -84,7 +84,7 @@ class Tables:
         for (plugin, a), (other, b) in others:
             is_control = other in self._controls
             first, second = (a, b) if is_control else sorted((a, b))
-            task = Task(first, "trained", second if a != b else ITSELF)
+            task = Comparison(first, "trained", second if a != b else ITSELF)
             for view, (metric, score) in product(self._views(a), self._metrics.items()):
                 if is_control or view in self._views(b):
                     kind = "control" if is_control else "explainer"
@@ -97,7 +97,7 @@ class Tables:
         for plugin, subject in (self._explainers | self._controls).items():
             kind = "control" if plugin in self._controls else "explainer"
             for view, (measure, score) in product(self._views(subject), self._measures.items()):
-                own = self._values[Task(subject, "trained", ITSELF)][view, score]
+                own = self._values[Comparison(subject, "trained", ITSELF)][view, score]
                 names, unpaired = (plugin.label, kind, view), [math.nan] * 3
                 rows.append(
                     (
@@ -127,14 +127,16 @@ class Tables:
                 image = image.where(one.valid, image[one.valid.expand_as(image)].min())
             rows.append(("input", "", "", "", "", *which, shrunk(image).numpy()))
             for plugin, subject in (self._explainers | self._controls).items():
-                shown = [("trained", "", "", Task(subject, "trained", ITSELF))]
+                shown = [("trained", "", "", Comparison(subject, "trained", ITSELF))]
                 if plugin in self._controls:
                     shown = [("control", *shown[0][1:])]
                 for trial in study.trials if plugin in self._explainers else ():
                     first, where = trial.variants[0], (trial.randomization.label, trial.stage.name)
                     if trial.twins:
-                        shown.append(("twin", *where, Task(subject, first.reference, ITSELF)))
-                    shown.append(("randomized", *where, Task(subject, first.reference, first.key)))
+                        shown.append(("twin", *where, Comparison(subject, first.reference, ITSELF)))
+                    shown.append(
+                        ("randomized", *where, Comparison(subject, first.reference, first.key))
+                    )
                 for view, (kind, randomization, stage, task) in product(
                     self._views(subject), shown
                 ):
@@ -146,24 +148,26 @@ class Tables:
         views = self._study.job.views(subject)
         return [view for view in views if view in self._study.suite.settings.views] or views
 
-    def _stacked(self, subject: str, trial: Trial, view: str, score: str) -> Values:
-        tasks = (Task(subject, variant.reference, variant.key) for variant in trial.variants)
+    def _stacked(self, subject: str, trial: PlannedStage, view: str, score: str) -> Values:
+        tasks = (Comparison(subject, variant.reference, variant.key) for variant in trial.variants)
         return np.stack([self._values[task][view, score] for task in tasks])
 
     def _cell(
         self,
         pairs: Values,
         subject: str,
-        trial: Trial,
+        trial: PlannedStage,
         view: str,
         score: str,
         change: Change,
     ) -> dict[str, Any]:
         def baseline(against: str) -> Values:
-            return self._values[Task(subject, trial.variants[0].reference, against)][view, score]
+            return self._values[Comparison(subject, trial.variants[0].reference, against)][
+                view, score
+            ]
 
         perfect, rerun, resampled = (mean_of(baseline(each)) for each in (ITSELF, RERUN, RESAMPLED))
-        drawn = self._values[Task(subject, trial.variants[0].reference, CHANCE)]
+        drawn = self._values[Comparison(subject, trial.variants[0].reference, CHANCE)]
         draws = np.stack([drawn[draw, score] for draw in self._study.job.draws_of(view)])
         distance = self._study.job.plugin(score).traits.distance
         control = next(map(baseline, self._controls.values()), None)
@@ -174,7 +178,7 @@ class Tables:
             found |= {"verdict": None, "reason": "this shows repeatability, and gets no verdict"}
         return found
 
-    def _change(self, trial: Trial) -> Change:
+    def _change(self, trial: PlannedStage) -> Change:
         columns = {name: self._stacked(LOGITS, trial, LOGITS, name) for name in LOGIT_COLUMNS}
         return model_change(columns, bool(trial.tensors), trial.fitted, BLIND)
 
@@ -183,12 +187,14 @@ class Tables:
     ) -> Iterator[tuple[tuple[str, str], Values, Values]]:
         """What a trained map's measure is set against: each stage, then each control."""
         for trial in self._study.trials:
-            before = self._values[Task(subject, trial.variants[0].reference, ITSELF)][view, score]
+            before = self._values[Comparison(subject, trial.variants[0].reference, ITSELF)][
+                view, score
+            ]
             where = trial.randomization.label, trial.stage.name
             yield where, before, self._stacked(subject, trial, view, score)
-        before = self._values[Task(subject, "trained", ITSELF)][view, score]
+        before = self._values[Comparison(subject, "trained", ITSELF)][view, score]
         for control, key in self._controls.items():
-            own = self._values[Task(key, "trained", ITSELF)]
+            own = self._values[Comparison(key, "trained", ITSELF)]
             yield (
                 ("control", control.label),
                 before,

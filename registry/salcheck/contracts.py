@@ -1,0 +1,143 @@
+"""What a plugin of each kind looks like, and what it may declare about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from salcheck.engine.batch import Batch, ControlBatch
+
+F = TypeVar("F")
+
+KINDS = ("explainer", "control", "randomization", "metric", "measure", "suite")
+
+
+class Explainer(Protocol):
+    """Returns attributions of the inputs' shape, or with one channel."""
+
+    def __call__(self, batch: Batch, /) -> Tensor | NDArray[Any]: ...
+
+
+class Control(Protocol):
+    """An explainer that is given no model."""
+
+    def __call__(self, batch: ControlBatch, /) -> Tensor | NDArray[Any]: ...
+
+
+class Metric(Protocol):
+    """Compares maps `[N, ...]` row by row, and returns `[N]`."""
+
+    def __call__(self, a: Tensor, b: Tensor, /) -> Tensor | NDArray[Any]: ...
+
+
+class PreparedMetric(Protocol):
+    """The faster form of a metric: `prepare` runs once a map."""
+
+    def prepare(self, maps: Tensor, /) -> Any: ...
+    def compare(self, a: Any, b: Any, /) -> Tensor | NDArray[Any]: ...
+
+
+class Measure(Protocol):
+    """Scores maps `[N, ...]` one by one. The batch holds the trained model and the masks."""
+
+    def __call__(self, maps: Tensor, batch: Batch, /) -> Tensor | NDArray[Any]: ...
+
+
+class Randomization(Protocol):
+    """Declares stages. It gets the model's layers from the output down."""
+
+    def __call__(self, layers: Sequence[Layer], /) -> Iterable[Stage]: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A block of the model, with the names of the tensors that training has shaped in it."""
+
+    name: str
+    tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Retraining:
+    """Asks for a model trained from a fresh initialization.
+
+    With `relabel(labels, groups, rng)`, it learns those labels and is compared with a twin that
+    learned the true ones. Without, it learns the true labels, and its cells get no verdict.
+    """
+
+    relabel: Callable[[NDArray[Any], NDArray[Any], Generator], NDArray[Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a randomization. It sets one of `reinitialize`, `retrain` and `retarget`.
+
+    `transform(tensor)` replaces the layers' initializers; it gets a copy of each trained tensor.
+    `statistics` says what becomes of their running statistics. `retarget(target, classes, rng)`
+    picks the class to explain for one sample.
+    """
+
+    name: str
+    reinitialize: Sequence[Layer] | Literal["all"] = ()
+    transform: Callable[[Tensor], Tensor] | None = None
+    statistics: Literal["auto", "reset", "keep", "reestimate"] = "auto"
+    retrain: Retraining | None = None
+    retarget: Callable[[int, int, Generator], int] | None = None
+
+
+@dataclass(frozen=True)
+class Traits:
+    signed: bool = True
+    rows_cycle: bool = False
+    distance: bool = False
+    neighbours: bool = False
+    repeats: int | None = None
+    lower_is_better: bool = False
+
+
+def traits_of(plugin: Any) -> Traits:
+    declared = getattr(plugin, "_salcheck_traits", None)
+    if declared is None and hasattr(plugin, "func"):  # functools.partial
+        return traits_of(plugin.func)
+    return declared or Traits()
+
+
+def _declare(traits: Traits) -> Callable[[F], F]:
+    def mark(plugin: F) -> F:
+        plugin._salcheck_traits = traits  # type: ignore[attr-defined]
+        return plugin
+
+    return mark
+
+
+def explainer(*, signed: bool = True, rows_cycle: bool = False) -> Callable[[F], F]:
+    """Declare an explainer or control. Maps that are never negative have no signed view.
+
+    With extra inputs, an explainer gets one sample at a time, unless it declares that the rows it
+    sends through the model cycle through the batch's samples in order.
+    """
+    return _declare(Traits(signed=signed, rows_cycle=rows_cycle))
+
+
+def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:
+    """Declare a metric. For a distance, smaller means more alike.
+
+    One that compares neighbouring positions is skipped where their order means nothing.
+    """
+    return _declare(Traits(distance=distance, neighbours=neighbours))
+
+
+def randomization(*, repeats: int | None = None) -> Callable[[F], F]:
+    """Declare a randomization whose default number of repeats is not the suite's."""
+    return _declare(Traits(repeats=repeats))
+
+
+def measure(*, lower_is_better: bool = False) -> Callable[[F], F]:
+    """Declare a measure, and which way is good."""
+    return _declare(Traits(lower_is_better=lower_is_better))

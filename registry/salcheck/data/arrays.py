@@ -1,0 +1,145 @@
+"""Tensors, arrays and datasets behind one reader that works a few rows at a time."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from salcheck.data.columns import Indices
+from salcheck.digest import raw_bytes
+from salcheck.errors import SalcheckError, user_code
+from salcheck.seeding import derive, seeded
+
+KEPT_BYTES = 256 << 20
+BLOCK_BYTES = 32 << 20
+_INPUT_KEYS = ("pixel_values", "inputs", "input", "image", "x")
+_LABEL_KEYS = ("labels", "label", "target", "y")
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A plain, private copy on the CPU, whatever the class, strides or byte order."""
+    if isinstance(values, Tensor):
+        plain = values.as_subclass(Tensor).detach()
+        return plain.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise SalcheckError(f"expected numbers, not {type(values).__name__} of {array.dtype}.")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+class RowReader:
+    """Rows of one shape. One pass on creation checks and hashes them; few enough are kept."""
+
+    def __init__(self, source: Any, name: str = "inputs", floating: bool = True) -> None:
+        if isinstance(source, IterableDataset | Mapping | str) or not (
+            isinstance(source, Sized)
+            and hasattr(source, "__getitem__")
+            and getattr(source, "ndim", None) != 0
+        ):
+            raise SalcheckError(
+                f"{name}: expected a tensor, an array or a Dataset with a length, not"
+                f" {type(source).__name__}. For a DataLoader, pass its .dataset."
+            )
+        self.source: Any = source.to_numpy() if hasattr(source, "to_numpy") else source
+        self.name = name
+        with user_code(f"{name}: its length"):
+            self._count = len(source)
+        if not self._count:
+            raise SalcheckError(f"{name}: there are no samples.")
+        self._kept: Tensor | None = None
+        first = self._fetch(np.arange(1))[0]
+        self.shape = tuple(first.shape[1:])
+        self.row_bytes = max(1, first.nbytes)
+        if floating:
+            self._check_kind(first)
+        self._survey()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, indices: Indices) -> Tensor:
+        if self._kept is not None:
+            return self._kept[torch.from_numpy(indices)]
+        return self._fetch(indices)[0]
+
+    def for_user(self) -> "Tensor | RowReader":
+        """The rows for a user's own code: one tensor, or a dataset if they are too many."""
+        if self._kept is not None:
+            return self._kept.clone()
+        return self.source if isinstance(self.source, Tensor) else self
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.read(np.array([range(len(self))[index]]))[0]
+
+    def blocks(self, rows: int) -> Iterator[Indices]:
+        for start in range(0, len(self), rows):
+            yield np.arange(start, min(start + rows, len(self)))
+
+    def spread(self, count: int, seed: int) -> Indices:
+        """A seeded choice of rows. A larger count extends a smaller one."""
+        return np.random.default_rng(derive(seed, "spread")).permutation(len(self))[:count]
+
+    def _check_kind(self, first: Tensor) -> None:
+        if not 1 <= len(self.shape) <= 4 or 0 in self.shape:
+            raise SalcheckError(
+                f"{self.name}: the shape is {(len(self), *self.shape)}, but it should have 2 to 5"
+                " axes, none empty, with the samples first."
+            )
+        if not first.is_floating_point():
+            raise SalcheckError(
+                f"{self.name}: the values are {str(first.dtype).removeprefix('torch.')}. Pass"
+                " floating-point values, scaled as in training (for pixels, often x / 255)."
+            )
+
+    def _survey(self) -> None:
+        content = hashlib.sha256(repr(self.shape).encode())
+        kept, labels = [], []
+        for indices in self.blocks(max(1, BLOCK_BYTES // self.row_bytes)):
+            block, found = self._fetch(indices)
+            if not (finite := block.isfinite()).all():
+                bad = indices[int(finite.reshape(len(block), -1).all(1).int().argmin())]
+                raise SalcheckError(f"{self.name}: sample {bad} holds NaN or infinity.")
+            content.update(raw_bytes(block))
+            labels += found
+            if len(self) * self.row_bytes <= KEPT_BYTES:
+                kept.append(block)
+        self._kept = torch.cat(kept) if kept else None
+        self.hash = content.hexdigest()[:32]
+        self.labels = np.array(labels) if len(labels) == len(self) else None
+
+    def _fetch(self, indices: Indices) -> tuple[Tensor, list[int]]:
+        if isinstance(self.source, Tensor | np.ndarray):
+            return as_tensor(self.source[indices]), []
+        rows, labels = [], []
+        for index in indices.tolist():
+            # Seeded, so that a dataset with random augmentation gives one picture a sample.
+            with user_code(f"{self.name}: sample {index}"), seeded("sample", index):
+                row, label = _unpack(self.source[index])
+                rows.append(as_tensor(row))
+            if tuple(rows[-1].shape) != (shape := getattr(self, "shape", tuple(rows[0].shape))):
+                raise SalcheckError(
+                    f"{self.name}: sample {index} has shape {tuple(rows[-1].shape)}, but the"
+                    f" first has {shape}."
+                )
+            if isinstance(label, int | np.integer) or (
+                isinstance(label, Tensor | np.ndarray) and label.reshape(-1).shape == (1,)
+            ):
+                number = label.item() if hasattr(label, "item") else label
+                labels += [int(number)] if float(number).is_integer() else []
+        return torch.stack(rows), labels
+
+
+def _unpack(item: Any) -> tuple[Any, Any]:
+    """A dataset's item as (input, label)."""
+    if isinstance(item, Mapping):
+        key = next((key for key in _INPUT_KEYS if key in item), None)
+        if key is None:
+            raise SalcheckError(f"none of its keys {list(item)} is one of {list(_INPUT_KEYS)}.")
+        return item[key], next((item[key] for key in _LABEL_KEYS if key in item), None)
+    if isinstance(item, tuple | list) and isinstance(item[0], Tensor | np.ndarray) and item[0].ndim:
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None

@@ -1,0 +1,71 @@
+"""All samples of a run, with what is known about each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from salcheck.data.arrays import RowReader
+from salcheck.data.columns import Indices, Labels, check_length, group_codes, label_array
+from salcheck.digest import digest
+from salcheck.errors import SalcheckError
+
+
+@dataclass
+class Names:
+    """What the user's files call things."""
+
+    ids: Indices | None = None
+    samples: list[str] | None = None
+    classes: list[str] | None = None
+    features: list[str] | None = None
+
+
+@dataclass
+class Data:
+    inputs: RowReader
+    labels: Labels | None
+    groups: Indices
+    masks: RowReader | None
+    extras: dict[str, RowReader]
+    valid: RowReader | None = None
+    names: Names = field(default_factory=Names)
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Any,
+        labels: Any = None,
+        groups: Any = None,
+        masks: Any = None,
+        extra_inputs: Any = None,
+        valid: Any = None,
+    ) -> "Data":
+        samples = RowReader(inputs)
+        count = len(samples)
+
+        def beside(source: Any, name: str) -> RowReader:
+            rows = RowReader(source, name, floating=False)
+            check_length(len(rows), count, name)
+            return rows
+
+        if extra_inputs is not None and not isinstance(extra_inputs, Mapping):
+            raise SalcheckError("extra_inputs: expected a dict from keywords of forward to arrays.")
+        return cls(
+            samples,
+            samples.labels if labels is None else label_array(labels, count, "labels"),
+            group_codes(groups, count),
+            None if masks is None else beside(masks, "masks"),
+            {k: beside(v, f"extra_inputs.{k}") for k, v in (extra_inputs or {}).items()},
+            None if valid is None else beside(valid, "valid"),
+        )
+
+    def read(self, indices: Indices) -> tuple[Tensor, dict[str, Tensor]]:
+        """Inputs and extra inputs."""
+        return self.inputs.read(indices), {k: v.read(indices) for k, v in self.extras.items()}
+
+    def hash(self) -> str:
+        """Of what the model is given, and of the positions that count."""
+        extras = {name: rows.hash for name, rows in self.extras.items()}
+        return digest(self.inputs.hash, extras, *[self.valid.hash] if self.valid else [])

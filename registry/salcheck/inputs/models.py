@@ -1,0 +1,78 @@
+"""The [model] table of a suite, and the model that it describes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from salcheck.errors import SalcheckError, located
+from salcheck.inputs.checkpoints import fit_state_dict, read_weights, stored_state_dicts
+from salcheck.inputs.factories import call_factory
+from salcheck.inputs.hub import load_from_hub, under_current_names
+from salcheck.inputs.paths import find_entry
+from salcheck.inputs.picture_pipeline import Preprocessing
+from salcheck.schema import Table
+
+
+class ModelTable(Table):
+    """Where the model comes from."""
+
+    factory: str | None = None
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    weights: str | None = None
+    hub: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.factory) == bool(self.hub):
+            raise ValueError(
+                'give either factory = "net.py:Net" (your code that builds the model) or '
+                'hub = "timm/resnet18.a1_in1k" (a name or a folder).'
+            )
+        return self
+
+
+@dataclass
+class LoadedModel:
+    """A model, with the preprocessing and the class names that came with it."""
+
+    model: nn.Module
+    preprocess: Preprocessing | None = None
+    class_names: list[str] | None = None
+
+
+def load_model(table: ModelTable, base: Path) -> LoadedModel:
+    """Build the model and load its weights. Paths are relative to the folder `base`."""
+    with located("model.weights"):
+        file, entry = (None, None) if table.weights is None else find_entry(table.weights, base)
+    if table.hub:
+        with located("model.hub"):
+            loaded = LoadedModel(*load_from_hub(table.hub, base, table.arguments, file is None))
+    else:
+        with located("model.factory"):
+            model = call_factory(str(table.factory), table.arguments, base)
+            if not isinstance(model, nn.Module):
+                raise SalcheckError(
+                    f"{table.factory} returned a {type(model).__name__}, not a torch.nn.Module."
+                )
+        loaded = LoadedModel(model)
+    if file:
+        with located("model.weights"):
+            loaded.model.load_state_dict(_weights(file, entry, loaded.model))
+    loaded.model.eval()
+    return loaded
+
+
+def _weights(file: Path, entry: str | None, model: nn.Module) -> dict[str, Tensor]:
+    try:
+        return read_weights(f"{file}:{entry}" if entry else file, model)
+    except SalcheckError:
+        if not type(model).__module__.startswith("transformers."):
+            raise
+        stored = stored_state_dicts(file)
+        renamed = {name: under_current_names(state, model) for name, state in stored}
+        if not any(renamed.values()):
+            raise
+        return fit_state_dict(renamed, model, entry)

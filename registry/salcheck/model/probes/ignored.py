@@ -1,0 +1,116 @@
+"""Finds the positions that a model ignores, such as masked padding or a border that it crops.
+
+A zero gradient only makes a position a suspect, since a ReLU or a max pooling gives one too. It is
+ignored if large changes to it leave the logits as they are, with trained and with redrawn weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from salcheck.model.copies import TRAINED, Weights
+from salcheck.model.probes.cuts import Cut
+from salcheck.model.probes.observation import Observation, Probe
+from salcheck.model.probes.slopes import Slopes
+
+MOST_ROUNDS = 32
+# The size of a change, in standard deviations of the sample.
+LOUDNESS = 10
+
+
+class Ignored:
+    """With extra inputs, or a mask that the model makes from its input, each sample is tried."""
+
+    def __init__(
+        self,
+        seen: Observation,
+        slopes: Slopes,
+        cut: Cut | None,
+        channel_axis: int | None,
+        redraw: Callable[[], Weights],
+    ) -> None:
+        flow = seen.flow
+        self._slopes = replace(slopes, uncut=bool(cut and cut.steps))
+        self._axis, self._redraw = channel_axis, redraw
+        self._categories = None if cut is None else cut.elements
+        self._masks_itself = self._categories is None and any(
+            flow.steps[index].dtype == torch.bool and flow.precedes_weights(index)
+            for index in flow.path
+        )
+        self.differ_by_sample = self._masks_itself or bool(seen.probe.extras)
+        self._always: Tensor | None = None
+        if not self.differ_by_sample and (cut or seen.gradient is not None):
+            gradient = None if cut or seen.gradient is None else seen.gradient[:1]
+            self._always = self._search(seen.probe[:1], gradient)
+
+    def valid(self, probe: Probe) -> Tensor | None:
+        """The positions that count, shaped like the maps. None if all do."""
+        ignored = self._search(probe, None) if self.differ_by_sample else self._always
+        return None if ignored is None else ~ignored.expand(len(probe), *ignored.shape[1:])
+
+    @cached_property
+    def _redrawn(self) -> Weights:
+        return self._redraw()
+
+    def _search(self, probe: Probe, gradient: Tensor | None) -> Tensor | None:
+        try:
+            flat = self._everywhere((self._slopes(probe)[1] if gradient is None else gradient) == 0)
+            if self._categories is not None:
+                flat &= ~self._everywhere(self._categories[None])
+            padding = self._padding(probe, flat) if self._masks_itself and flat.any() else None
+            flat = flat if padding is None else flat & ~padding
+            flat = self._confirmed(probe, flat, TRAINED) if flat.any() else flat
+            flat = self._confirmed(probe, flat, self._redrawn) if flat.any() else flat
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return None  # It has no gradient, or refuses such values: nothing is proven.
+        ignored = flat if padding is None else flat | padding
+        ignored[ignored.flatten(1).all(1)] = False
+        return ignored if ignored.any() else None
+
+    def _padding(self, probe: Probe, flat: Tensor) -> Tensor:
+        """A model that masks a padding value stops doing so when that value is changed."""
+        flat = flat & self._everywhere(self._slopes(probe, self._redrawn)[1] == 0)
+        for row, sample in enumerate(probe.inputs.split(1)):
+            values = sample[self._spread(flat[row : row + 1], sample)]
+            if len(values):
+                flat[row] &= self._everywhere(sample == values.cpu().mode().values.item())[0]
+        return flat
+
+    def _confirmed(self, probe: Probe, suspects: Tensor, weights: Weights) -> Tensor:
+        """A suspect that gets a gradient once it is changed is cleared. The rest try again."""
+        inputs, rows = probe.inputs, [-1, *[1] * (suspects.ndim - 1)]
+        logits, gradient = self._slopes(probe, weights)
+        suspects = suspects & self._everywhere(gradient == 0)
+        generator = torch.Generator().manual_seed(0)
+        spread = inputs.flatten(1).std(1).nan_to_num().view(-1, *[1] * (inputs.ndim - 1))
+        change = torch.randn(inputs.shape[1:], generator=generator).to(inputs)
+        change = (change + change.sign()) * LOUDNESS * spread.where(spread > 0, 1)
+        if self._categories is not None:
+            change = change * ~self._categories
+        quiet_rounds = torch.zeros(len(inputs), device=inputs.device)
+        for _ in range(MOST_ROUNDS):
+            if not suspects[quiet_rounds < 2].any():
+                break
+            change = -change
+            changed = inputs + change * self._spread(suspects, inputs)
+            found, gradient = self._slopes(probe.at(changed), weights)
+            quiet = (found - logits).abs().amax(1) <= 1e-6 * logits.abs().amax(1)
+            left = suspects & self._everywhere(gradient == 0)
+            is_stuck = ~quiet & (left == suspects).flatten(1).all(1)
+            suspects = left & ~is_stuck.view(rows)
+            quiet_rounds = (quiet_rounds + 1) * quiet
+        return suspects & (quiet_rounds >= 2).view(rows)
+
+    def _everywhere(self, marks: Tensor) -> Tensor:
+        """The positions that are marked in every channel."""
+        return marks if self._axis is None else marks.all(self._axis)
+
+    def _spread(self, positions: Tensor, inputs: Tensor) -> Tensor:
+        return (positions if self._axis is None else positions.unsqueeze(self._axis)).expand_as(
+            inputs
+        )

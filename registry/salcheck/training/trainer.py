@@ -1,0 +1,152 @@
+"""The built-in trainer: Adam on cross-entropy, with a rate that falls over the last fifth."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from salcheck.data.columns import Indices
+from salcheck.data.dataset import Data
+from salcheck.errors import SalcheckError
+from salcheck.model.copies import tensors_of, unwrapped
+from salcheck.model.head import Head
+from salcheck.recipe import Recipe, Training
+from salcheck.seeding import derive, seeded
+
+MOST_EPOCHS = 400
+STEADY_SHARE = 0.8
+MEMORIZED = 0.98
+TRIAL_SAMPLES, TRIAL_EPOCHS, TRIAL_SEED = (32, 256), 2, 20_240_229
+
+Behaviour = list[float] | None
+"""How a short training moved some logits. None if it gave no numbers."""
+
+
+def recipe_of(training: Training) -> Recipe:
+    return Recipe(**{key: getattr(training, key) for key in Recipe.model_fields})
+
+
+def train(
+    model: nn.Module,
+    head: Head,
+    data: Data,
+    labels: Indices,
+    seed: int,
+    recipe: Recipe,
+    on_epoch: Callable[[int], None] = lambda epoch: None,
+) -> int:
+    """Train in place and return the number of epochs. The seed fixes order and dropout.
+
+    Without `recipe.epochs`, the rate starts to fall once the labels are memorized.
+    """
+    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
+    order = np.random.default_rng(derive(seed, "order"))
+    # Batches of even size, since batch norm cannot train on a last batch of one.
+    batches = max(1, round(len(labels) / recipe.batch_size))
+    total, epoch = recipe.epochs or MOST_EPOCHS, 0
+    while epoch < total:
+        rate = min(1.0, (total - epoch) / (total * (1 - STEADY_SHARE)))
+        optimizer.param_groups[0]["lr"] = recipe.learning_rate * rate
+        model.train()
+        with torch.enable_grad(), seeded(seed, "epoch", epoch):
+            for indices in np.array_split(order.permutation(len(labels)), batches):
+                logits = _logits(model, head, data, indices)
+                wanted = torch.from_numpy(labels[indices]).to(logits.device)
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(logits, wanted).backward()
+                optimizer.step()
+        epoch += 1
+        on_epoch(epoch)
+        looking = recipe.epochs is None and total == MOST_EPOCHS and epoch % 4 == 0
+        if looking and (predictions(model, head, data) == labels).mean() >= MEMORIZED:
+            total = min(total, math.ceil(epoch / STEADY_SHARE))
+    model.eval()
+    return total
+
+
+def train_with(
+    fit: Callable[..., object], given: nn.Module, data: Data, labels: Indices, seed: int
+) -> nn.Module:
+    """What a user's `fit` trained: the model that it returned, or else the one it was given."""
+    inputs = data.inputs.for_user()
+    with torch.enable_grad(), seeded(seed, "fit"):
+        returned = fit(given.train(), inputs, torch.tensor(labels), seed)
+    model = unwrapped(returned) if isinstance(returned, nn.Module) else given
+    if odd := tensors_of(model).keys() ^ tensors_of(given).keys():
+        raise SalcheckError(f"fit returned another kind of model: {min(odd)} is not in both.")
+    return model
+
+
+def trial_training(
+    fresh: Callable[[], nn.Module],
+    head: Head,
+    data: Data,
+    training: Training,
+) -> Behaviour:
+    """Train on a few samples, to learn whether the trainer still does what it did.
+
+    A `fit` that fails on so few, or finds no full batch in them, is given more.
+    """
+    labels, fit, recipe = data.labels, training.fit, recipe_of(training)
+    if labels is None:
+        return None
+    short = recipe.model_copy(update={"epochs": min(recipe.epochs or TRIAL_EPOCHS, TRIAL_EPOCHS)})
+
+    def logits(model: nn.Module) -> Tensor:
+        with torch.no_grad(), seeded("pass"):
+            found = _logits(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
+        return found.reshape(len(found), -1)[:, :16].flatten().double().cpu()
+
+    def attempt(count: int, double: bool) -> Tensor:
+        few, taught, model = data, labels, fresh().double() if double else fresh()
+        if double or count < len(labels):
+            chosen = data.inputs.spread(count, TRIAL_SEED)
+            inputs, extras = data.read(chosen)
+            few = Data.of(inputs.double() if double else inputs, extra_inputs=extras)
+            taught = labels[chosen]
+        before = logits(model)
+        if fit is None:
+            train(model, head, few, taught, TRIAL_SEED, short)
+        else:
+            model = train_with(fit, model, few, taught, TRIAL_SEED)
+        return logits(model) - before
+
+    moved = None
+    for count in sorted({min(count, len(labels)) for count in (*TRIAL_SAMPLES, len(labels))}):
+        # In single precision, Adam blows up the rounding in a gradient that should be zero, as
+        # before a batch norm. Two machines then differ by percents.
+        for double in (True, False) if count <= TRIAL_SAMPLES[-1] else (False,):
+            repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
+            with repeatable, suppress(Exception, SystemExit):  # The real training reports errors.
+                moved = attempt(count, double)
+                break
+        else:
+            moved = None
+        if moved is not None and moved.any():
+            break
+    return None if moved is None or not moved.isfinite().all() else moved.tolist()
+
+
+def behaves_alike(then: Behaviour, now: Behaviour, tolerance: float = 1e-4) -> bool:
+    if then is None or now is None or len(then) != len(now):
+        return False
+    return math.dist(then, now) <= tolerance * math.hypot(*then)
+
+
+def predictions(model: nn.Module, head: Head, data: Data, rows: int = 64) -> Indices:
+    """Predicted classes in eval mode; -1 where the logits are not finite."""
+    model.eval()
+    with torch.no_grad(), seeded("pass"):
+        parts = [_logits(model, head, data, indices) for indices in data.inputs.blocks(rows)]
+    logits = torch.cat(parts)
+    return logits.argmax(1).where(logits.isfinite().all(1), -1).cpu().numpy()
+
+
+def _logits(model: nn.Module, head: Head, data: Data, indices: Indices) -> Tensor:
+    like = next(model.parameters())
+    inputs, extras = data.read(indices)
+    placed = {k: v.to(like if v.is_floating_point() else like.device) for k, v in extras.items()}
+    return head(model, inputs.to(like), placed)
