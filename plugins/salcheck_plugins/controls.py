@@ -49,6 +49,12 @@ def deviation(batch: ControlBatch, *, background: Annotated[int, Field(ge=2)] = 
     return ((batch.inputs - mean).abs() / spread).where(spread > 0, 0)
 
 
+@explainer(signed=False)
+def region(batch: ControlBatch) -> Tensor:
+    """The segment or box that is explained. Any map lies near it, whatever the weights."""
+    return batch.region.to(batch.inputs.dtype)
+
+
 def the_input(batch: ControlBatch) -> Tensor:
     """The input itself."""
     return batch.inputs

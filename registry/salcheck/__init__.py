@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from salcheck.contracts import Randomization as Randomization
     from salcheck.contracts import Retraining as Retraining
     from salcheck.contracts import Stage as Stage
+    from salcheck.contracts import Task as Task
     from salcheck.contracts import explainer as explainer
     from salcheck.contracts import measure as measure
     from salcheck.contracts import metric as metric
     from salcheck.contracts import randomization as randomization
+    from salcheck.contracts import task as task
     from salcheck.engine.batch import Batch as Batch
     from salcheck.engine.batch import ControlBatch as ControlBatch
     from salcheck.errors import NotApplicable as NotApplicable
@@ -43,7 +45,7 @@ _HOMES = {
     "errors": "NotApplicable OptionError SalcheckError",
     "kit.checks": "check",
     "contracts": "Control Explainer Layer Measure Metric PreparedMetric Randomization"
-    " Retraining Stage explainer measure metric randomization",
+    " Retraining Stage Task explainer measure metric randomization task",
     "registry.plugin": "InnerExplainer NumberOrArray",
     "results.folder": "load",
     "results.result": "Result",

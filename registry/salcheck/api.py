@@ -14,29 +14,20 @@ from torch import Tensor, nn
 from salcheck.data.arrays import as_tensor
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
-from salcheck.engine.batch import (
-    Batch,
-    CallState,
-    ChunkContext,
-    ControlBatch,
-    PassCache,
-    call_explainer,
-)
-from salcheck.engine.job import Rows
-from salcheck.engine.maps import numbers
+from salcheck.engine.attributions import numbers
+from salcheck.engine.batch import ChunkContext, PassCache, attributions
 from salcheck.engine.scoring import Maps, similarity
 from salcheck.engine.setup import Setup
-from salcheck.engine.stages import StagePlanner
+from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.errors import SalcheckError, describe, located
-from salcheck.experiment import DEFAULT_PLUGINS, build_experiment, checked_targets
+from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.model.anatomy import channel_axis_of
+from salcheck.model.variants import VariantMaker
 from salcheck.pipeline import execute, insulated
-from salcheck.plans.single import run_file
 from salcheck.recipe import Training
 from salcheck.registry.plugin import Plugin, Resolver
 from salcheck.results.result import Result
-from salcheck.schema import validate
 from salcheck.seeding import seeded
 from salcheck.settings import Settings
 from salcheck.training.retraining import Retrainer
@@ -79,16 +70,16 @@ def run(
     >>> result.matrix()
 
     Without `targets`, the trained model's predictions are explained. Further settings are
-    `task`, `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
+    `task`, `explained`, `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
     """
     with insulated():
-        suite = build_experiment(
+        experiment = build_experiment(
             model, Data.of(inputs, labels, groups, masks, extra_inputs, valid), targets, training,
             explainers=explainers, randomizations=randomizations, metrics=metrics,
             controls=controls, measures=measures, views=views, layers=layers, repeats=repeats,
             seed=seed, threshold=threshold, batch_size=batch_size, device=device, **settings,
         )  # fmt: skip
-    return execute(suite, out, overwrite, executor, progress)
+    return execute(experiment, out, overwrite, executor, progress)
 
 
 def run_suite(
@@ -106,7 +97,13 @@ def run_suite(
             path_or_name, out=out, overwrite=overwrite, progress=progress, **changes
         )
         with located(file.path.name):
-            return run_file(file, executor)
+            if file.keys.plan or file.path.with_suffix(".lock.json").exists():
+                from salcheck.plans.single import run_planned
+
+                return run_planned(file, executor)
+            return execute(
+                file.suite(), file.out, file.keys.overwrite, executor, file.keys.progress
+            )
 
 
 def explain(
@@ -116,6 +113,7 @@ def explain(
     targets: Any = None,
     seed: int = 0,
     *,
+    masks: Any = None,
     valid: Any = None,
     extra_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
@@ -123,20 +121,15 @@ def explain(
     """An explainer's raw attributions: of the inputs' shape, or with one channel."""
     with insulated():
         plugin = Resolver().one("explainer", explainer)
-        data = Data.of(inputs, extra_inputs=extra_inputs, valid=valid)
-        checked = validate(Settings, {"seed": seed, "tuned": False} | settings)
-        setup = Setup(model, data, checked_targets(targets, data, checked), checked)
-        network, parts = setup.network, []
-
-        def call(rows: Rows) -> Tensor:
-            setting = ChunkContext(setup.pool, network.channel_axis, network)
-            with seeded(seed, "explain", rows.start):
-                return call_explainer(plugin, Batch(rows, setting, PassCache(seed), CallState()))
-
-        for start in range(0, len(setup.samples), setup.chunk_rows):
-            rows = setup.rows(start, start + setup.chunk_rows).on(network)
+        data = Data.of(inputs, None, None, masks, extra_inputs, valid)
+        settings = {"seed": seed, "tuned": False} | settings
+        setup = Setup(Experiment.without_plugins(model, data, targets, **settings))
+        runner, parts = setup.runner, []
+        for start in range(0, len(setup.indices), setup.chunk_rows):
+            samples = runner.place(setup.samples(start, start + setup.chunk_rows))
+            context = ChunkContext(setup.pool, runner.anatomy.channel_axis, runner)
             with _blamed(plugin):
-                parts.append(network.or_plain(partial(call, rows)))
+                parts.append(attributions(plugin, samples, context, PassCache(seed))[0])
         return torch.cat(parts).to(inputs.device if isinstance(inputs, Tensor) else "cpu")
 
 
@@ -144,12 +137,10 @@ def control(control: Any, inputs: Any, seed: int = 0, channel_axis: int | None =
     """A control's maps, shaped like attributions."""
     with insulated():
         plugin, data = Resolver().one("control", control), Data.of(inputs)
-        samples = np.arange(len(data.inputs))
-        values = data.inputs.read(samples)
-        rows = Rows(0, samples.tolist(), values, torch.zeros(len(values), dtype=torch.long))
-        setting = ChunkContext(Pool(data, seed), channel_axis_of(channel_axis, values.ndim))
-        with _blamed(plugin), seeded(seed, "explain", 0):
-            return call_explainer(plugin, ControlBatch(rows, setting, PassCache(seed), CallState()))
+        samples = data.read(np.arange(len(data.inputs)))
+        context = ChunkContext(Pool(data, seed), channel_axis_of(channel_axis, samples.inputs.ndim))
+        with _blamed(plugin):
+            return attributions(plugin, samples, context, PassCache(seed))[0]
 
 
 def compare(metric: Any, a: Any, b: Any) -> Tensor:
@@ -185,33 +176,30 @@ def randomize(
     with insulated():
         plugin = Resolver().one("randomization", randomization)
         data = Data.of(inputs, extra_inputs=extra_inputs)
-        checked = validate(Settings, {"seed": seed, "layers": layers} | settings)
-        setup = Setup(model, data, None, checked)
+        setup = Setup(Experiment.without_plugins(model, data, seed=seed, layers=layers, **settings))
         retrainer = partial(Retrainer, setup.maker, training, data, seed) if training else None
-        planner = StagePlanner(setup.maker, retrainer, checked.repeats, seed)
+        planner = StagePlanner(setup, retrainer)
         with _blamed(plugin):
-            trials = planner.trials(plugin)
-            for trial in trials:
-                planner.fill(trial, only=repeat)
-        return Stages(setup, trials, next(model.parameters()).device)
+            stages = [planner.with_variants(each, repeat) for each in planner.stages(plugin)]
+        return Stages(setup.maker, stages, next(model.parameters()).device)
 
 
 class Stages(Sequence[tuple[str, nn.Module]]):
     """Each model is made when it is asked for, so that a loop holds one at a time."""
 
-    def __init__(self, setup: Setup, trials: list[Any], device: torch.device) -> None:
-        self._setup, self._trials, self._device = setup, trials, device
+    def __init__(self, maker: VariantMaker, stages: list[PlannedStage], device: Any) -> None:
+        self._maker, self._stages, self._device = maker, stages, device
 
     def __len__(self) -> int:
-        return len(self._trials)
+        return len(self._stages)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        trial = self._trials[index]
+        planned = self._stages[index]
         with insulated():
-            model = self._setup.network.materialize(self._setup.maker.weights(trial.variants[0]))
-            return trial.stage.name, model.to(self._device).eval()
+            model = self._maker.runner.materialize(self._maker.weights(planned.variants[0]))
+            return planned.stage.name, model.to(self._device).eval()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F")
 
-KINDS = ("explainer", "control", "randomization", "metric", "measure", "suite")
+KINDS = ("explainer", "control", "randomization", "metric", "measure", "task", "suite")
 
 
 class Explainer(Protocol):
@@ -53,6 +53,17 @@ class Randomization(Protocol):
     """Declares stages. It gets the model's layers from the output down."""
 
     def __call__(self, layers: Sequence[Layer], /) -> Iterable[Stage]: ...
+
+
+class Task(Protocol):
+    """Says which number of a sample is explained. A function of the output alone will do too.
+
+    `targets` sees the trained model's output, and the user's `targets` or None. It returns a tensor
+    or a dict of tensors, with a row a sample, and those stay fixed for every randomized model.
+    """
+
+    def targets(self, output: Any, given: Tensor | None, /) -> Any: ...
+    def score(self, output: Any, targets: Any, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,11 @@ class Traits:
     neighbours: bool = False
     repeats: int | None = None
     lower_is_better: bool = False
+    target: str = ""
+    keys: tuple[str, ...] = ()
+    logits: bool = False
+    shows_all: bool = False
+    continuous: bool = False
 
 
 def traits_of(plugin: Any) -> Traits:
@@ -141,3 +157,28 @@ def randomization(*, repeats: int | None = None) -> Callable[[F], F]:
 def measure(*, lower_is_better: bool = False) -> Callable[[F], F]:
     """Declare a measure, and which way is good."""
     return _declare(Traits(lower_is_better=lower_is_better))
+
+
+def task(
+    *,
+    target: str = "",
+    keys: Sequence[str] = (),
+    logits: bool = False,
+    shows_all: bool = False,
+    continuous: bool = False,
+) -> Callable[[F], F]:
+    """Declare a task. `target` is its word for a numbered target, such as "class".
+
+    For a task with `accepts`: the `keys` of the output to try first, and whether it reads `logits`,
+    before a final softmax or sigmoid. With `shows_all`, explainers get its `scores` and choose by
+    `batch.targets`. For a `continuous` one, R² is reported in the place of accuracy.
+    """
+    return _declare(
+        Traits(
+            target=target,
+            keys=tuple(keys),
+            logits=logits,
+            shows_all=shows_all,
+            continuous=continuous,
+        )
+    )

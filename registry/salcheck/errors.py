@@ -44,10 +44,12 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def located(where: object) -> Iterator[None]:
+def located(where: object, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Put the place (a file, a key) in front of the errors raised inside."""
     try:
         yield
+    except but:
+        raise
     except OptionError as error:
         raise SalcheckError(f"{where}.{error}") from error.__cause__
     except SalcheckError as error:

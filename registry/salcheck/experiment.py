@@ -1,9 +1,9 @@
-"""A suite with everything checked that can be checked without running the model."""
+"""One description of a run, with everything checked that needs no pass through the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import nn
@@ -23,59 +23,71 @@ DEFAULT_PLUGINS = {
     "controls": ("sobel", "gaussian"),
     "measures": (),
 }
-TABLE_CONTROLS = ("deviation",)
+
+Plugins = tuple[Plugin, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Experiment:
+    """A `task` or `controls` of None is chosen once the model's output has been seen.
+
+    `targets` of "labels" stands for the labels if they are classes to explain, else for None.
+    `training` is called only if a randomization trains, since it reads the training data.
+    """
+
     model: nn.Module
     data: Data
-    targets: Indices | None
+    targets: Indices | Literal["labels"] | None
     settings: Settings
-    training: Callable[[], Training] | None
-    explainers: list[Plugin]
-    randomizations: list[Plugin]
-    metrics: list[Plugin]
-    controls: list[Plugin]
-    measures: list[Plugin]
+    task: Plugin | None = None
+    explainers: Plugins = ()
+    randomizations: Plugins = ()
+    metrics: Plugins = ()
+    controls: Plugins | None = ()
+    measures: Plugins = ()
+    training: Callable[[], Training] | None = None
     name: str = ""
     sources: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def without_plugins(
+        cls, model: Any, data: Data, targets: Any = None, base: Path = Path(), **given: Any
+    ) -> "Experiment":
+        """`given` are the settings and the task."""
+        spec = given.pop("task", None)
+        task = None if spec is None else Resolver(base).one("task", spec)
+        settings = validate(Settings, given)
+        return cls(model, data, _checked_targets(targets, data, settings), settings, task)
 
 
 def build_experiment(
     model: Any, data: Data, targets: Any, training: Any, base: Path = Path(), **given: Any
 ) -> Experiment:
-    """Check the arguments of `run()`. Those in `given` are plugin lists and settings."""
+    """Check the arguments of `run()`. Those in `given` are plugins and settings."""
     if training is not None and not isinstance(training, Training):
         raise SalcheckError(f"training: expected salcheck.Training, not {type(training).__name__}.")
-    resolver = Resolver(base)
-    plugins = {}
-    defaults = DEFAULT_PLUGINS | (
-        {"controls": TABLE_CONTROLS} if len(data.inputs.shape) < 2 else {}
-    )
-    for key, default in defaults.items():
-        specs = given.pop(key, None)
-        plugins[key] = resolver.many(key[:-1], default if specs is None else specs)
+    resolver, plugins = Resolver(base), dict[str, Any](controls=None)
+    for key, default in DEFAULT_PLUGINS.items():
+        if (specs := given.pop(key, None)) is not None or key != "controls":
+            plugins[key] = tuple(resolver.many(key[:-1], default if specs is None else specs))
         if not plugins[key] and key not in ("controls", "measures"):
             raise SalcheckError(f"{key}: the list is empty. Name at least one.")
-    settings = validate(Settings, given)
-    targets = checked_targets(targets, data, settings)
-    for index, requirement in enumerate(settings.require):
+    bare = Experiment.without_plugins(model, data, targets, base, **given)
+    for index, requirement in enumerate(bare.settings.require):
         for column, name in requirement.cells().items():
             labels = [plugin.label for plugin in plugins.get(f"{column}s", [])]
-            known = list(settings.views) if column == "view" else labels
+            known = list(bare.settings.views) if column == "view" else labels
             if column != "stage" and name not in known:
                 raise SalcheckError(
                     f"require[{index}].{column}: the suite has no {name!r}. {suggest(name, known)}"
                 )
-    supply = None if training is None else lambda: training
-    return Experiment(model, data, targets, settings, supply, **plugins)  # type: ignore[arg-type]
+    return replace(bare, training=None if training is None else lambda: training, **plugins)
 
 
-def checked_targets(targets: Any, data: Data, settings: Settings) -> Indices | None:
-    """A class for each sample. A single number stands for all of them."""
-    if targets is None:
-        return None
+def _checked_targets(targets: Any, data: Data, settings: Settings) -> Any:
+    """A number for each sample. A single one stands for all of them."""
+    if targets is None or (isinstance(targets, str) and targets == "labels"):
+        return targets
     if settings.top_classes:
         raise SalcheckError("top_classes takes the place of targets: give only one of them.")
     if np.isscalar(targets) or getattr(targets, "ndim", None) == 0:

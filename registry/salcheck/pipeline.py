@@ -1,4 +1,4 @@
-"""Takes a validated suite through to its result."""
+"""Takes an experiment through to its result."""
 
 import math
 import time
@@ -23,10 +23,13 @@ from salcheck.experiment import Experiment
 from salcheck.inputs.paths import expanded
 from salcheck.results import folder, record
 from salcheck.results.claim import claimed
+from salcheck.results.pictures import pictures
 from salcheck.results.result import Result, made_public
 from salcheck.seeding import preserved
+from salcheck.settings import Settings
+from salcheck.stats import tables
 from salcheck.stats.overview import unmet_requirements
-from salcheck.stats.tables import Tables
+from salcheck.values import Computed
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def _warning_once() -> Iterator[None]:
 
 
 def execute(
-    suite: Experiment,
+    experiment: Experiment,
     out: str | Path | None = None,
     overwrite: bool = False,
     executor: Executor | None = None,
@@ -74,7 +77,7 @@ def execute(
     deadline: Callable[[], float] = lambda: math.inf,
     additions: Callable[[Result], dict[str, Any]] = lambda result: {},
 ) -> Result:
-    """Run a suite. Past `deadline()`, on the monotonic clock, it stops with `BudgetSpent`.
+    """Run it. Past `deadline()`, on the monotonic clock, it stops with `BudgetSpent`.
 
     The deadline is asked for once the folder is this run's. `additions` go into the run's record.
     """
@@ -83,24 +86,26 @@ def execute(
     began, bar = time.perf_counter(), Progress()
     with insulated(), ExitStack() as stack:
         stack.enter_context(bar.shown(progress))
-        setup = Setup(suite.model, suite.data, suite.targets, suite.settings)
+        setup = Setup(experiment)
         identity, claim = record.identity(setup), None
         if out is not None:
             claim = stack.enter_context(claimed(expanded(out), identity, overwrite))
-        study = Study(suite, setup, claim.work if claim else None, bar)
+        study = Study(setup, claim.work if claim else None, bar)
         study.rehearse()
         for warning in record.warnings_about(setup):
             warnings.warn(warning, stacklevel=3)
         study.make_variants(retraining=False)
         if claim:
             claim.begin()
-            if not suite.settings.pictures:
+            if not experiment.settings.pictures:
                 remove_pictures(claim.work)
         study.deadline = deadline()
         study.make_variants(retraining=True)
-        study.compute(executor)
+        computed = study.compute(executor)
         bar.begin("Summing up")
-        result = _result(study)
+        result = _result(
+            computed, record.describe_run(study), record.problems(study), experiment.settings
+        )
         result.run |= {
             "hashes": identity,
             **({"reused": study.reused} if claim else {}),
@@ -114,35 +119,27 @@ def execute(
     return result
 
 
-def preview(suite: Experiment) -> dict[str, Any]:
+def preview(experiment: Experiment) -> dict[str, Any]:
     """What a run would do, and about how long it would take. Nothing is trained or saved."""
     with insulated():
-        setup = Setup(suite.model, suite.data, suite.targets, suite.settings)
-        study = Study(suite, setup, None, Progress())
+        study = Study(Setup(experiment), None, Progress())
         study.rehearse()
         study.make_variants(retraining=False)
-        seconds = estimate_seconds(study)
-        problems = [(plugin.label, status, reason) for plugin, status, reason in study.problems]
-        retrained = sum(trial.repeats for trial in study.trials if trial.stage.retrain)
         return record.describe_run(study) | {
-            "seconds": seconds,
-            "problems": problems,
-            "retrained": retrained,
+            "seconds": estimate_seconds(study),
+            "problems": [problem[:3] for problem in record.problems(study)],
+            "retrained": sum(each.repeats for each in study.stages if each.stage.retrain),
         }
 
 
-def _result(study: Study) -> Result:
-    tables = Tables(study)
-    summary, pairs = tables.summary_and_pairs()
-    problems = pd.DataFrame(
-        [
-            (p.label, status, reason, p.where.partition("s[")[0])
-            for p, status, reason in study.problems
-        ],
-        columns=["plugin", "status", "reason", "kind"],
-    )
-    run = record.describe_run(study)
-    run["unmet"] = unmet_requirements(summary, study.suite.settings.require)
+def _result(computed: Computed, run: dict[str, Any], problems: Any, settings: Settings) -> Result:
+    summary, pairs = tables.summary_and_pairs(computed, settings.threshold)
     return Result(
-        summary, pairs, problems, tables.agreement(), tables.measures(), tables.pictures(), run
+        summary,
+        pairs,
+        pd.DataFrame(problems, columns=["plugin", "status", "reason", "kind"]),
+        tables.agreement(computed),
+        tables.measures(computed),
+        pictures(computed),
+        run | {"unmet": unmet_requirements(summary, settings.require)},
     )

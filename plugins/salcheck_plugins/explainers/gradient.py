@@ -6,7 +6,7 @@ from salcheck import Batch, explainer
 
 @explainer(rows_cycle=True)
 def gradient(batch: Batch) -> Tensor:
-    """The gradient of the logit at the input."""
+    """The gradient of the score at the input."""
     return batch.gradient()
 
 

@@ -17,7 +17,7 @@ def occlusion(
     stride: PositiveInt | list[PositiveInt] | None = None,
     baseline: NumberOrArray = 0.0,
 ) -> Tensor:
-    """Occlusion: how far the logit falls when a window is covered.
+    """Occlusion: how far the score falls when a window is covered.
 
     By default the window is a seventh of each side, and moves by half its size. In a table it
     is one feature. Windows cover the smallest box that holds a sample's valid positions.
@@ -54,7 +54,7 @@ def occlusion(
 def _falls(
     batch: Batch, box: list[slice], regions: list[tuple[slice, ...]], baseline: Tensor
 ) -> Tensor:
-    """How far the logit falls when a region is covered, as `[N, regions]`."""
+    """How far the score falls when a region is covered, as `[N, regions]`."""
 
     def logits(copies: Tensor) -> Tensor:
         found: Tensor = batch.forward(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])

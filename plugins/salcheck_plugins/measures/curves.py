@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from salcheck import Batch, NumberOrArray, measure
+from salcheck import Batch, NotApplicable, NumberOrArray, measure
 from salcheck_plugins.explainers.references import baseline_for
 from salcheck_plugins.limits import Steps
 
@@ -21,6 +21,15 @@ def insertion(
 ) -> Tensor:
     """Area under the target's probability as the top positions are put into the baseline."""
     return _area(maps, batch, baseline_for(batch, baseline), batch.inputs, steps)
+
+
+def _heights(batch: Batch, inputs: Tensor) -> Tensor:
+    """The target's probability or, in a task without one, minus the change of the score."""
+    try:
+        return batch.probabilities(inputs).view(-1, len(batch))
+    except NotApplicable:
+        intact = batch.shared("score", lambda: batch.score(batch.inputs))
+        return -(batch.score(inputs).view(-1, len(batch)) - intact).abs()
 
 
 @torch.no_grad()
@@ -44,5 +53,5 @@ def _area(maps: Tensor, batch: Batch, start: Tensor, end: Tensor, steps: int) ->
         max(1, batch.max_rows // len(batch))
     ):
         inputs = torch.cat([end.where(ranks < count, start) for count in some])
-        curve.append(batch.probabilities(inputs).view(len(some), -1))
+        curve.append(_heights(batch, inputs))
     return torch.trapezoid(torch.cat(curve), counts / sizes, dim=0)

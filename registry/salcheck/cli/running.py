@@ -38,10 +38,9 @@ def run(
     if workers and scheduler:
         raise SalcheckError("give --workers or --scheduler, not both.")
     with _never_collected():
-        from salcheck import api
+        from salcheck import api, pipeline
         from salcheck.engine import executors
         from salcheck.inputs.suite_file import SuiteFile
-        from salcheck.plans.single import preview_file
         from salcheck.report import page, preview, terminal, text
         from salcheck.results.claim import default_folder
 
@@ -49,7 +48,12 @@ def run(
     file, console = SuiteFile.find(suite, out, **changes), text.console()
     if dry_run:
         with located(file.path.name):
-            return preview.show(preview_file(file), console)
+            experiment = file.suite()
+            if file.keys.plan:
+                from salcheck.plans.single import check_planned
+
+                check_planned(file, experiment)
+            return preview.show(pipeline.preview(experiment), console)
     folder = file.out or default_folder(file)
     with ExitStack() as stack:
         executor = None

@@ -35,8 +35,19 @@ def class_indices(values: Any, count: int, name: str) -> Indices:
     """One class for each of `count` samples."""
     array = _column(values, count, name)
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all() or (array % 1).any():
-        raise SalcheckError(f"{name}: classes should be whole numbers, not {array[:3].tolist()}.")
+        raise SalcheckError(
+            f"{name}: expected whole numbers, not {array[:3].tolist()}. The true values of a"
+            " regression go in `labels`."
+        )
     return array.astype(np.int64)
+
+
+def check_range(numbers: Indices, count: int, name: str, noun: str) -> None:
+    if len(outside := np.flatnonzero((numbers < 0) | (numbers >= count))):
+        raise SalcheckError(
+            f"{name}: sample {outside[0]} has {noun} {numbers[outside[0]]}, which is out of range:"
+            f" the model has {count}, from 0 to {count - 1}."
+        )
 
 
 def group_codes(values: Any, count: int, name: str = "groups") -> Indices:

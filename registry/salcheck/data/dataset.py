@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Indices, Labels, check_length, group_codes, label_array
+from salcheck.data.samples import Samples
 from salcheck.digest import digest
 from salcheck.errors import SalcheckError
 
@@ -61,11 +64,23 @@ class Data:
             None if valid is None else beside(valid, "valid"),
         )
 
-    def read(self, indices: Indices) -> tuple[Tensor, dict[str, Tensor]]:
-        """Inputs and extra inputs."""
-        return self.inputs.read(indices), {k: v.read(indices) for k, v in self.extras.items()}
+    def read(self, indices: Indices) -> Samples:
+        """These samples, as yet without targets."""
+        masks, valid = (
+            None if each is None else _inside(each.read(indices))
+            for each in (self.masks, self.valid)
+        )
+        ids = indices if self.names.ids is None else np.asarray(self.names.ids)[indices]
+        extras = {name: rows.read(indices) for name, rows in self.extras.items()}
+        inputs = self.inputs.read(indices)
+        return Samples(inputs, torch.tensor(indices), torch.tensor(ids), extras, masks, valid)
 
     def hash(self) -> str:
         """Of what the model is given, and of the positions that count."""
         extras = {name: rows.hash for name, rows in self.extras.items()}
         return digest(self.inputs.hash, extras, *[self.valid.hash] if self.valid else [])
+
+
+def _inside(masks: Tensor) -> Tensor:
+    """Soft masks are cut at a half; in others, anything but zero is the object."""
+    return masks >= 0.5 if masks.is_floating_point() else masks != 0

@@ -2,28 +2,32 @@
 
 import time
 
-from salcheck.engine.job import Comparison, Unit
-from salcheck.engine.schedule import all_tasks
+from salcheck.engine.job import Unit
+from salcheck.engine.schedule import all_comparisons
 from salcheck.engine.study import Study
+from salcheck.values import (
+    TRAINED,
+    Comparison,
+)
 
 SAMPLED_VARIANTS = 4
 ENOUGH_SECONDS = 1.5
 
 
 def estimate_seconds(study: Study) -> float:
-    """Without retraining. Rows are added until the overhead of a call no longer dominates."""
-    job, count, tasks = study.job, study.store.count, all_tasks(study.job, study.trials)
+    """Without retraining. Samples are added until the overhead of a call no longer dominates."""
+    job, count, comparisons = study.job, study.store.count, all_comparisons(study.job, study.stages)
     first = [key for key, variant in job.variants.items() if variant.repeat == 0][1:]
     step = max(1, len(first) // SAMPLED_VARIANTS)
-    sampled = first[step // 2 :: step] or ["trained"]
-    baselines = [task for task in tasks if task.against not in job.variants]
-    stages = [Comparison(subject, "trained", key) for key in sampled for subject in job.explainers]
-    variants = len({variant.key for trial in study.trials for variant in trial.variants})
-    variants += sum(trial.repeats for trial in study.trials if not trial.variants)
+    sampled = first[step // 2 :: step] or [TRAINED]
+    baselines = [comparison for comparison in comparisons if comparison.against not in job.variants]
+    varied = [Comparison(subject, TRAINED, key) for key in sampled for subject in job.explainers]
+    variants = len({variant.key for stage in study.stages for variant in stage.variants})
+    variants += sum(stage.repeats for stage in study.stages if not stage.variants)
     size, most = 1, min(study.setup.chunk_rows, count)
     while True:
-        rows, seconds = study.setup.rows(0, size), []
-        for part in (baselines, stages):
+        rows, seconds = study.setup.samples(0, size), []
+        for part in (baselines, varied):
             began = time.perf_counter()
             list(study.worker.run(Unit(rows, part)))
             seconds.append(time.perf_counter() - began)

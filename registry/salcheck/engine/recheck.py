@@ -1,6 +1,6 @@
 """Tells whether saved work still holds, by computing a few values again.
 
-Every run with a folder does the same small tasks on the same few rows, and saves what they gave.
+Every run with a folder does the same few comparisons on the same rows, and saves what they gave.
 They make a batch of their own, so its random draws do not depend on the run's batch size.
 """
 
@@ -12,20 +12,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import salcheck
 from salcheck.contracts import Traits
+from salcheck.data.columns import Indices
 from salcheck.digest import digest
-from salcheck.engine.job import CHANCE, ITSELF, LOGITS, Comparison, Job, Unit
+from salcheck.engine.job import Job, Unit
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage
 from salcheck.engine.worker import Worker
+from salcheck.model.copies import TRAINED as TRAINED_WEIGHTS
+from salcheck.model.copies import tensors_of
 from salcheck.registry.plugin import Plugin
+from salcheck.sources import code_of
+from salcheck.values import (
+    CHANCE,
+    ITSELF,
+    SCORES,
+    TRAINED,
+    Comparison,
+)
 
-ROWS = 2
+ENDS, MOST_TARGETS = 2, 8
+# These settings choose values or sum them up, but change none.
+_NOT_IN_VALUES = {"views", "layers", "repeats", "threshold", "require", "pictures"}
+_NOT_IN_VALUES |= {"batch_size", "device"}
 # Another device or batch size rounds differently, and that can flip a ReLU.
 TOLERANCE, TOLERANCE_ELSEWHERE = 1e-5, 2e-3
 
 Name = tuple[str, ...]
-"""A task, then a column."""
+"""A comparison, then a column."""
 Finding = tuple[str, list[float]]
 """A hash of what decides the rounding (empty on a GPU, where it varies), and the values."""
 
@@ -48,11 +63,23 @@ def _measure(function: Callable[..., Tensor]) -> Plugin:
 _SKETCHES = {"map pattern": _measure(_pattern), "map size": _measure(_size)}
 
 
+def context_of(setup: Setup) -> str:
+    """The plain hash of what all values depend on. It is the first test of saved work."""
+    experiment, model, data = setup.experiment, setup.runner.template, setup.data
+    classes = [type(module) for module in model.modules()]
+    return digest(
+        salcheck.__version__, tensors_of(model), [each.__qualname__ for each in classes],
+        list(dict.fromkeys(classes)), experiment.sources.get("model", {}).get("arguments"),
+        data.hash(), data.masks and data.masks.hash, setup.runner.task.plugin.fingerprint(),
+        setup.targets, experiment.settings.model_dump(exclude=_NOT_IN_VALUES), other=code_of,
+    )[:16]  # fmt: skip
+
+
 class Recheck:
     """`saved` is the `record()` of the run before, and `changed` the keys that differ from it."""
 
-    def __init__(self, job: Job, trials: list[PlannedStage], setup: Setup, saved: Any) -> None:
-        self._now, self._unchecked = _findings(job, trials, setup)
+    def __init__(self, job: Job, stages: list[PlannedStage], setup: Setup, saved: Any) -> None:
+        self._now, self._unchecked = _findings(job, stages, setup)
         self._then: dict[Name, Finding] = {}
         self.changed: set[str] = set()
         self._unchecked_before: set[str] = set()
@@ -65,12 +92,12 @@ class Recheck:
                 for name in self._now.keys() & self._then.keys()
                 if not _agree(self._then[name], self._now[name])
             ]
-            self.changed = {s for s, *_, score in differing if s == LOGITS or score in _SKETCHES}
+            self.changed = {s for s, *_, score in differing if s == SCORES or score in _SKETCHES}
             # A metric or measure is to blame only where the maps are as they were.
             self.changed |= {score for s, *_, score in differing if s not in self.changed}
 
     def is_stale(self, key: str) -> bool:
-        if not self._trusted or LOGITS in self.changed:
+        if not self._trusted or SCORES in self.changed:
             return True
         return key in self.changed or key in self._unchecked or key in self._unchecked_before
 
@@ -88,42 +115,64 @@ class Recheck:
 
 
 def _findings(
-    job: Job, trials: list[PlannedStage], setup: Setup
+    job: Job, stages: list[PlannedStage], setup: Setup
 ) -> tuple[dict[Name, Finding], set[str]]:
     """The values, and the keys of which they show nothing: those failed, or gave blank maps."""
     small = replace(job, measures=job.measures | _SKETCHES, pictured=[], chance_draws=1)
-    worker, tasks, count = Worker(small, setup.maker), _tasks(job, trials), len(setup.samples)
-    values: dict[Name, list[float]] = {}
+    worker, comparisons = Worker(small, setup.maker), _comparisons(job, stages)
+    values: dict[Name, list[float]] = {(SCORES, TRAINED, "all samples", SCORES): _all_scores(setup)}
     failed: set[str] = set()
-    for start in sorted({0, max(0, count - ROWS)}):
-        for record in worker.run(Unit(setup.rows(start, start + ROWS), tasks)):
-            failed |= record.problems.keys()
-            for task, columns in record.values.items():
-                for column, found in columns.items():
-                    values.setdefault((*task, *column), []).extend(found.tolist())
+    for rows in _rows(setup.targets):
+        for start in range(0, len(rows), setup.chunk_rows):
+            unit = Unit(setup.at_rows(rows[start : start + setup.chunk_rows]), comparisons)
+            for record in worker.run(unit):
+                failed |= record.problems.keys()
+                for comparison, columns in record.values.items():
+                    for column, found in columns.items():
+                        values.setdefault((*comparison, *column), []).extend(found.tolist())
     seen = {name[0] for name, v in values.items() if name[-1] in _SKETCHES and np.isfinite(v).any()}
-    network = setup.network
+    runner = setup.runner
     # Explainers share passes, so their company bears on the rounding too.
-    how = digest(network.rows, torch.get_num_threads(), sorted(job.explainers), job.shares_layers)
-    how = how[:8] if network.device.type == "cpu" else ""
+    how = digest(runner.rows, torch.get_num_threads(), sorted(job.explainers), job.shares_layers)
+    how = how[:8] if runner.anatomy.device.type == "cpu" else ""
     blank = {*job.explainers, *job.controls} - seen
     return {name: (how, found) for name, found in values.items()}, failed | blank
 
 
-def _tasks(job: Job, trials: list[PlannedStage]) -> list[Comparison]:
+def _rows(targets: Indices) -> list[Indices]:
+    """Small batches: the first rows, the last ones, and a row of each target that those lack."""
+    rows = np.arange(len(targets))
+    batches = [rows[:ENDS], rows[ENDS:][-ENDS:]]
+    firsts = np.unique(targets, return_index=True)[1]
+    others = np.sort(firsts[~np.isin(targets[firsts], targets[np.concatenate(batches)])])
+    return [*batches, others[:MOST_TARGETS]]
+
+
+def _all_scores(setup: Setup) -> list[float]:
+    """One pass of the trained model, which shows a change that touches any sample."""
+    runner, found, count, size = setup.runner, [], len(setup.indices), setup.chunk_rows
+    for rows in np.split(np.arange(count), range(size, count, size)):
+        samples = setup.with_targets(rows)
+        found += runner.predict(TRAINED_WEIGHTS, samples).explained.tolist()
+    return found
+
+
+def _comparisons(job: Job, stages: list[PlannedStage]) -> list[Comparison]:
     """Each plugin on the trained model, and on each randomization's last variant of each kind."""
-    tasks = [Comparison(subject, "trained", ITSELF) for subject in (*job.explainers, *job.controls)]
-    tasks += [Comparison(subject, "trained", CHANCE) for subject in job.explainers]
-    tasks.append(Comparison(LOGITS, "trained", "trained"))
+    comparisons = [
+        Comparison(subject, TRAINED, ITSELF) for subject in (*job.explainers, *job.controls)
+    ]
+    comparisons += [Comparison(subject, TRAINED, CHANCE) for subject in job.explainers]
+    comparisons.append(Comparison(SCORES, TRAINED, TRAINED))
     kinds = {
-        (trial.randomization, first.statistics, bool(first.tensors), bool(first.retarget)): first
-        for trial in trials
-        for first in trial.variants[:1]
+        (stage.randomization, first.statistics, bool(first.tensors), bool(first.retarget)): first
+        for stage in stages
+        for first in stage.variants[:1]
     }
     for variant in {variant.key: variant for variant in kinds.values()}.values():
-        subjects = [*job.explainers, *[LOGITS] * bool(variant.tensors)]
-        tasks += [Comparison(subject, variant.reference, variant.key) for subject in subjects]
-    return tasks
+        subjects = [*job.explainers, SCORES]
+        comparisons += [Comparison(subject, variant.reference, variant.key) for subject in subjects]
+    return comparisons
 
 
 def _agree(then: Finding, now: Finding) -> bool:

@@ -1,24 +1,27 @@
-"""Which tasks are still to be done on which rows, and how they are cut into units."""
+"""Which comparisons are still to be done on which rows, and how they are cut into units."""
 
 from collections.abc import Callable, Iterator
 from itertools import combinations, groupby
 
 import numpy as np
 
-from salcheck.engine.job import (
-    CHANCE,
-    ITSELF,
-    LOGITS,
-    RERUN,
-    RESAMPLED,
-    Comparison,
-    Job,
-    Record,
-    Rows,
-)
+from salcheck.data.samples import Samples
+from salcheck.engine.job import Job, Record
 from salcheck.engine.stages import PlannedStage
 from salcheck.engine.store import Store
+from salcheck.errors import SalcheckError, suggest
+from salcheck.experiment import Experiment
+from salcheck.values import (
+    CHANCE,
+    ITSELF,
+    RERUN,
+    RESAMPLED,
+    SCORES,
+    TRAINED,
+    Comparison,
+)
 
+MOST_PAIRS, MOST_REPEATS = 200_000_000, 1000
 UNIT_SECONDS = 5.0
 # A worker that is new to a chunk first explains the trained model, which must not dominate.
 LEAST_VARIANTS = 8
@@ -26,65 +29,96 @@ LEAST_VARIANTS = 8
 LONGEST_UNIT_SECONDS = 30.0
 
 
-def all_tasks(job: Job, trials: list[PlannedStage]) -> list[Comparison]:
+def check_scope(experiment: Experiment, planned: list[PlannedStage], rows: int) -> None:
+    """Refuse a run that is too large, or a requirement about a stage that it lacks."""
+    cells = len(experiment.explainers) * len(experiment.settings.views) * len(experiment.metrics)
+    pairs = cells * sum(each.repeats for each in planned) * rows
+    if pairs > MOST_PAIRS:
+        raise SalcheckError(
+            f"the result would have {pairs:,} rows of pairs, and the limit is {MOST_PAIRS:,}."
+            " Use fewer samples or repeats, or split the suite."
+        )
+    for each in planned:
+        if each.repeats > MOST_REPEATS:
+            raise SalcheckError(
+                f"repeats: it is {each.repeats:,} for {each.randomization.label}, and the"
+                f" limit is {MOST_REPEATS:,}. Use fewer: 5 to 20 are usual."
+            )
+    for index, requirement in enumerate(experiment.settings.require):
+        stages = [
+            each.stage.name
+            for each in planned
+            if requirement.randomization in (None, each.randomization.label)
+        ]
+        if requirement.stage is not None and requirement.stage not in stages:
+            raise SalcheckError(
+                f"require[{index}].stage: there is no stage {requirement.stage!r}."
+                f" {suggest(requirement.stage, stages)}"
+            )
+
+
+def all_comparisons(job: Job, stages: list[PlannedStage]) -> list[Comparison]:
     """Baselines first, then variants by repeat, so that a repeat's draws are made once."""
-    variants = {variant.key: variant for trial in trials for variant in trial.variants}.values()
-    references = dict.fromkeys(["trained", *(variant.reference for variant in variants)])
-    tasks = [Comparison(control, "trained", ITSELF) for control in job.controls]
+    variants = {variant.key: variant for stage in stages for variant in stage.variants}.values()
+    references = dict.fromkeys([TRAINED, *(variant.reference for variant in variants)])
+    comparisons = [Comparison(control, TRAINED, ITSELF) for control in job.controls]
     for reference in references:
         for against in (ITSELF, RESAMPLED, RERUN, CHANCE, *job.controls):
-            tasks += [Comparison(subject, reference, against) for subject in job.explainers]
-    tasks += [Comparison(a, "trained", b) for a, b in combinations(sorted(job.explainers), 2)]
+            comparisons += [Comparison(subject, reference, against) for subject in job.explainers]
+    comparisons += [Comparison(a, TRAINED, b) for a, b in combinations(sorted(job.explainers), 2)]
     for variant in sorted(variants, key=lambda variant: variant.repeat):
-        subjects = [*job.explainers, LOGITS]
-        tasks += [Comparison(subject, variant.reference, variant.key) for subject in subjects]
-    return tasks if job.explainers and job.metrics else []
+        subjects = [*job.explainers, SCORES]
+        comparisons += [Comparison(subject, variant.reference, variant.key) for subject in subjects]
+    return comparisons if job.explainers and job.metrics else []
 
 
 class Schedule:
-    """For the first row of each chunk, the tasks that the store lacks.
+    """For the first row of each chunk, the comparisons that the store lacks.
 
     `pace` is a first guess at the seconds that one variant takes for one row.
     """
 
     def __init__(
-        self, job: Job, trials: list[PlannedStage], store: Store, chunk_rows: int, pace: float
+        self, job: Job, stages: list[PlannedStage], store: Store, chunk_rows: int, pace: float
     ) -> None:
         self._job, self._chunk_rows, self._pace = job, chunk_rows, pace
         starts = np.arange(0, store.count, chunk_rows)
         self._pending: dict[int, list[Comparison]] = {start: [] for start in starts.tolist()}
-        tasks = all_tasks(job, trials)
-        for task in tasks:
-            pictured = job.pictured if job.is_pictured(task) else []
-            missing = store.missing(task, job.columns(task), pictured)
+        comparisons = all_comparisons(job, stages)
+        for comparison in comparisons:
+            pictured = job.pictured if job.is_pictured(comparison) else []
+            missing = store.missing(comparison, job.columns(comparison), pictured)
             for start in starts[np.logical_or.reduceat(missing, starts)].tolist():
-                self._pending[start].append(task)
+                self._pending[start].append(comparison)
         self.total = sum(
             len(pending) * min(chunk_rows, store.count - start)
             for start, pending in self._pending.items()
         )
-        self.saved_share = 1 - self.total / (len(tasks) * store.count) if tasks else 0.0
+        self.saved_share = 1 - self.total / (len(comparisons) * store.count) if comparisons else 0.0
         self._done, self._seconds = 0, 0.0
 
     def note(self, record: Record) -> int:
         """Learn the pace from finished work, and return its share of `total`."""
         amount = len(record.finished) * record.rows
         # Baselines reuse the trained maps, so they say little about the time of a variant.
-        if any(task.against in self._job.variants for task in record.finished):
+        if any(comparison.against in self._job.variants for comparison in record.finished):
             self._done += amount
             self._seconds += record.seconds
         return amount
 
     def pieces(
-        self, read: Callable[[int, int], Rows], whole_chunks: bool
-    ) -> Iterator[tuple[Rows, list[Comparison]]]:
+        self, read: Callable[[int, int], Samples], whole_chunks: bool
+    ) -> Iterator[tuple[Samples, list[Comparison]]]:
         """Each piece is cut when it is asked for, to last a few seconds at the pace so far."""
-        for start, tasks in self._pending.items():
-            groups = [list(group) for _, group in groupby(tasks, lambda task: task.against)]
+        for start, comparisons in self._pending.items():
+            groups = [
+                list(group)
+                for _, group in groupby(comparisons, lambda comparison: comparison.against)
+            ]
             rows = read(start, start + self._chunk_rows) if groups else None
             while rows is not None and groups:
                 count = len(groups) if whole_chunks else self._variants_a_unit(len(rows))
-                yield rows, [task for group in groups[:count] for task in group]
+                yield rows, [comparison for group in groups[:count] for comparison in group]
                 del groups[:count]
 
     def _variants_a_unit(self, rows: int) -> int:

@@ -1,6 +1,9 @@
 """Applies metrics and measures to maps, and keeps undefined maps away from them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,22 +11,29 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from salcheck.engine.job import Values
-from salcheck.engine.maps import numbers
-from salcheck.engine.regions import Region, stacked
+from salcheck.data.samples import Samples
+from salcheck.engine.attributions import numbers
+from salcheck.engine.batch import Batch, ChunkContext, PassCache
+from salcheck.engine.chance import permuted, shifted
+from salcheck.engine.guard import Dropped, Guard
+from salcheck.engine.job import Job
+from salcheck.engine.valid import ValidPart, by_part, stacked
 from salcheck.errors import NotApplicable
+from salcheck.model.probes.observation import blend
+from salcheck.model.runner import Scores
 from salcheck.registry.plugin import Plugin
+from salcheck.seeding import keyed_uniform, seeded
+from salcheck.values import CHANCE, SCORE_COLUMNS, SCORES, Column, Values, chance_views
 
 
 class Maps:
-    """Maps `[N, ...]`, each prepared once for each metric. Metrics see only their `regions`."""
+    """Maps `[N, ...]`, each prepared once for each metric. Metrics see only their `valid` parts."""
 
-    def __init__(self, values: Tensor, regions: Sequence[Region] = ()) -> None:
+    def __init__(self, values: Tensor, valid: Sequence[ValidPart] = ()) -> None:
         self.values = self.safe = values
-        self.regions = list(regions)
+        self.valid = list(valid)
         self.parts = [
-            (rows, Maps(region.cut(values[rows])))
-            for region, rows in stacked(self.regions, len(values))
+            (rows, Maps(part.cut(values[rows]))) for part, rows in stacked(self.valid, len(values))
         ]
         flat = values.flatten(1)
         low, high = flat.amin(1).cpu().numpy(), flat.amax(1).cpu().numpy()
@@ -46,10 +56,84 @@ class Maps:
         return self._prepared[metric]
 
 
+class Scorer:
+    """For the maps of one chunk. Up to `stack` sets of them are scored in one call."""
+
+    def __init__(self, context: ChunkContext, samples: Samples, guard: Guard, stack: int) -> None:
+        self._context, self._samples, self._guard = replace(context, tapes=None), samples, guard
+        assert context.runner is not None
+        self._runner, self._stack = context.runner, stack
+
+    def score(self, job: Job, key: str, own: Maps, others: Maps) -> Values:
+        """A metric compares `others` with `own`. A measure looks at `others` alone."""
+        plugin = job.plugin(key)
+        with self._guard(key):
+            if plugin.kind == "measure":
+                sets = (Maps(some, own.valid) for some in others.values.split(len(own.values)))
+                calls = (partial(self._measure, plugin, maps, job.seed) for maps in sets)
+                return np.concatenate(list(map(self._runner.or_plain, calls)))
+            if plugin.traits.neighbours and self._runner.anatomy.is_table:
+                raise NotApplicable("it compares neighbours, and a table's columns have none.")
+            known = own.against_themselves if others is own else {}
+            if plugin not in known:
+                with torch.no_grad(), seeded(job.seed, "metric"):
+                    known[plugin] = similarity(plugin, own, others)
+            return known[plugin]
+
+    def chance(self, job: Job, views: dict[str, Maps]) -> dict[Column, Values]:
+        found = {}
+        for view, maps in views.items():
+            names = chance_views(view, job.chance_draws)
+            for start in range(0, len(names), self._stack):
+                draws = range(len(names))[start : start + self._stack]
+                copies, move = (
+                    torch.cat([maps.values] * len(draws)),
+                    partial(self._moved, job, draws),
+                )
+                moved = Maps(by_part(maps.valid, copies, move), maps.valid)
+                for key in job.metrics:
+                    with suppress(Dropped):
+                        values = np.split(self.score(job, key, maps, moved), len(draws))
+                        found |= {(names[d], key): v for d, v in zip(draws, values, strict=True)}
+        return found
+
+    def _measure(self, plugin: Plugin, maps: Maps, seed: int) -> Values:
+        batch = Batch(self._samples, self._context, PassCache(seed))
+        with seeded(seed, "measure", self._samples.start):
+            return per_map(plugin.bound(maps.safe.clone(), batch), maps.defined)
+
+    def _moved(self, job: Job, draws: range, maps: Tensor, rows: Tensor) -> Tensor:
+        """These rows of a stack of draws. The random numbers are keyed by seed and sample."""
+        is_table, total = self._runner.anatomy.is_table, job.chance_draws
+        size = maps.shape[1] if is_table else 4
+        values = keyed_uniform(self._samples.indices.tolist(), size * total, job.seed, CHANCE)
+        values = values.reshape(-1, total, size).swapaxes(0, 1)[draws].reshape(-1, size)
+        return (permuted if is_table else shifted)(maps, values[rows.numpy()])
+
+
+def score_columns(found: list[tuple[Scores, Scores, bool]]) -> list[dict[Column, Values]]:
+    """For each variant, how far it is from its reference model, and whether it is blind."""
+    before, after, blind = zip(*found, strict=True)
+    own_a, a, own_b, b = (
+        torch.stack(part).double().cpu()
+        for side in (before, after)
+        for part in zip(*side, strict=True)
+    )
+    moments = [each.mean(2) for each in (a, b, a * a, b * b, a * b)]
+    blends = [blend(each) / each.shape[2] ** 0.5 for each in (a, b)]
+    blinds = torch.tensor(blind).double()[:, None].expand_as(own_a)
+    table = torch.stack([*moments, own_b - own_a, *blends, blinds], 1)
+    names = [(SCORES, name) for name in SCORE_COLUMNS]
+    return [
+        dict(zip(names, rows, strict=True))
+        for rows in table.where(table.isfinite(), np.nan).numpy()
+    ]
+
+
 def similarity(metric: Plugin, a: Maps, b: Maps) -> Values:
     """A value for each map of `b`, which may stack several sets of as many maps as `a` has."""
     if a.parts:
-        if metric.traits.neighbours and any(region.inside is not None for region in a.regions):
+        if metric.traits.neighbours and any(part.inside is not None for part in a.valid):
             raise NotApplicable("it compares neighbours, and the valid positions are no rectangle.")
         values = np.empty(len(b.values))
         for (_, own), (rows, other) in zip(a.parts, b.parts, strict=True):

@@ -1,113 +1,168 @@
-"""A suite met with its model: the network, the classes to explain, and the rows to read."""
+"""An experiment met with its model: the task, the targets, and the samples in their chunks."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from salcheck.data.columns import Indices
+from salcheck.data.columns import Indices, are_classes, check_range
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
-from salcheck.engine.job import Rows
-from salcheck.errors import SalcheckError
+from salcheck.data.samples import Samples
+from salcheck.errors import SalcheckError, located
+from salcheck.experiment import DEFAULT_PLUGINS, Experiment
+from salcheck.model.anatomy import Subject
 from salcheck.model.copies import TRAINED, adopt
-from salcheck.model.probes.observation import Probe
+from salcheck.model.probes.task_choice import Request
 from salcheck.model.runner import Runner
+from salcheck.model.task import Task
 from salcheck.model.variants import VariantMaker
+from salcheck.registry.plugin import Resolver
 from salcheck.seeding import borrowed
-from salcheck.settings import Settings
+from salcheck.training.quality import Quality, check_labels, quality
 
 MOST_CHUNK_ROWS = 1024
-ACCURACY_SAMPLES = 256
+QUALITY_SAMPLES, PREPARING_SAMPLES = 256, 64
 PROBE_SAMPLES, PROBE_BYTES = 8, 16 << 20
 
 
 class Setup:
-    def __init__(
-        self, model: torch.nn.Module, data: Data, targets: Indices | None, settings: Settings
-    ) -> None:
-        self.data, self.settings, self._given = data, settings, targets
-        self.template = adopt(model)
-        self.probe = _probe(data), data.names.features
+    """`experiment` is the given one, with its task and controls chosen.
+
+    A run has a row for each sample or, with `top_classes`, several. `indices` gives their samples.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        data, settings = experiment.data, experiment.settings
+        self.data, self._chose_task = data, experiment.task is None
+        subject = _subject(experiment)
         with borrowed():
-            self.network = Runner(self.template, *self.probe, settings)
-        self.chunk_rows = settings.batch_size or min(self.network.rows, MOST_CHUNK_ROWS)
+            self.runner = runner = Runner(subject)
+        task, axis = runner.task, runner.anatomy.channel_axis
+        self.subject = replace(subject, request=replace(subject.request, task=task, labels=None))
         self.pool = Pool(data, settings.seed)
-        self.maker = VariantMaker(self.network, self.pool, settings.seed)
-        head, self.per_sample = self.network.head, settings.top_classes or 1
-        for name, classes in (("labels", data.labels), ("targets", targets)):
-            if classes is not None:
-                head.check_classes(classes, name)
-        if self.per_sample > head.classes:
-            raise SalcheckError(f"top_classes: the model has only {head.classes} classes.")
-        self.samples = np.repeat(np.arange(len(data.inputs)), self.per_sample)
-        axis = self.network.channel_axis
+        self.maker = VariantMaker(runner, self.pool, settings.seed)
+        self.chunk_rows = settings.batch_size or min(runner.rows, MOST_CHUNK_ROWS)
+        self.per_sample = settings.top_classes or 1
+        self.indices = np.repeat(np.arange(len(data.inputs)), self.per_sample)
         self.map_shape = tuple(n for a, n in enumerate(data.inputs.shape, 1) if a != axis)
+        targets, controls = experiment.targets, experiment.controls
+        if isinstance(targets, str):
+            fit = task.traits.shows_all and data.labels is not None and are_classes(data.labels)
+            targets = data.labels if fit and not settings.top_classes else None
+        if controls is None:
+            usual = DEFAULT_PLUGINS["controls"] if len(data.inputs.shape) > 1 else ["deviation"]
+            controls = tuple(Resolver().many("control", ["region"] * task.has("region") + [*usual]))
+        self._given: Indices | None = targets
+        self.experiment = replace(experiment, task=task.plugin, targets=targets, controls=controls)
+        self._check()
+
+    @cached_property
+    def targets(self) -> Indices:
+        """The number of each row's target, fixed before anything is randomized."""
+        head = self.runner.head
+        if self._chose_task and head.is_mirrored and head.explained == "logits":
+            _refuse_doubt(self._given, self.data.labels)
+        if self._given is not None:
+            return self._given
+        blocks = map(self._read, self.data.inputs.blocks(self.runner.rows))
+        return torch.cat([self._own_targets(samples) for samples in blocks]).cpu().numpy()
+
+    @cached_property
+    def quality(self) -> Quality | None:
+        """How well the trained model predicts the labels. Targets are no labels."""
+        runner, labels = self.runner, self.data.labels
+        if labels is None or not runner.task.has("errors"):
+            return None
+        count = QUALITY_SAMPLES if self._given is not None else len(self.data.inputs)
+        chosen = self.data.inputs.spread(count, self.experiment.settings.seed)
+        return quality(runner.trained_model(), runner.head, self.data, labels, chosen, runner.rows)
+
+    def samples(self, start: int, stop: int) -> Samples:
+        return self.at_rows(np.arange(start, min(stop, len(self.indices))))
+
+    def with_targets(self, rows: Indices) -> Samples:
+        """At most a chunk of the run's rows, on the model's device."""
+        is_numbered = self._given is not None or self.runner.task.has("scores")
+        given = torch.from_numpy(self.targets[rows]) if is_numbered else None
+        with located("task"):
+            return self.runner.fixed(self._read(self.indices[rows]), given)
+
+    def at_rows(self, rows: Indices) -> Samples:
+        """The same on the CPU, with their regions and valid positions."""
+        runner, task, samples = self.runner, self.runner.task, self.with_targets(rows)
+        if task.has("region"):
+            samples = replace(samples, region=task.parts.region(samples.targets, self.map_shape))
+        if samples.valid is None:
+            samples = replace(samples, valid=runner.anatomy.ignored.valid(samples))
+        elif not (filled := samples.valid.flatten(1).any(1)).all():
+            empty = samples.indices[int(filled.int().argmin())]
+            raise SalcheckError(f"valid: sample {empty} has no position.")
+        return replace(samples, start=int(rows[0])).to(torch.device("cpu"), runner.anatomy.dtype)
+
+    def _read(self, indices: Indices) -> Samples:
+        samples, shape = self.runner.place(self.data.read(indices)), (-1, *self.map_shape)
+        masks, valid = (
+            m if m is None else m.reshape(shape) for m in (samples.masks, samples.valid)
+        )
+        return replace(samples, masks=masks, valid=valid)
+
+    def _own_targets(self, samples: Samples) -> Tensor:
+        with located("task"):
+            fixed = self.runner.fixed(samples, None)
+        if self.per_sample == 1:
+            return self.runner.task.numbers(fixed)
+        with torch.no_grad():
+            scores = self.runner.run(TRAINED, fixed, self.runner.columns)
+        return torch.cat(scores).topk(self.per_sample).indices.flatten()
+
+    def _check(self) -> None:
+        data, task, count = self.data, self.runner.task, self.runner.anatomy.choices
+        if data.labels is not None:
+            check_labels(self.runner, data, data.labels, "labels")
+        if self._given is not None and count:
+            check_range(self._given, count, "targets", task.traits.target or "target")
+        if self.per_sample > 1 and not task.traits.shows_all:
+            raise SalcheckError(f"top_classes: the task {task.plugin.label!r} ranks no classes.")
+        if self.per_sample > max(count, 1):
+            raise SalcheckError(f"top_classes: the model has only {count} classes.")
         for given in (data.masks, data.valid):
             if given is not None and _long_axes(given.shape) != _long_axes(self.map_shape):
                 raise SalcheckError(
                     f"{given.name}: each has shape {given.shape}, but a map has {self.map_shape}."
                 )
 
-    @cached_property
-    def targets(self) -> Indices:
-        """One class for each row, fixed before anything is randomized."""
-        head, labels = self.network.head, self.data.labels
-        is_raw = head.width == 1 and head.explained == "logits" and self.settings.task is None
-        if is_raw and not any(each is not None and each.any() for each in (self._given, labels)):
-            raise SalcheckError(
-                "task: the model returns one raw number a sample, which may be a regression or a"
-                ' binary logit, and no label of class 1 settles it. Set task = "classification" if'
-                " it is a logit, whose negative is explained for class 0. To explain the number"
-                " with its own sign, set targets = 1."
-            )
-        return self._top_classes.reshape(-1) if self._given is None else self._given
 
-    @cached_property
-    def accuracy(self) -> tuple[float, int] | None:
-        """The share of right predictions, and of how many samples. Targets are no labels."""
-        if (labels := self.data.labels) is None:
-            return None
-        if self._given is None:
-            return float((self._top_classes[:, 0] == labels).mean()), len(labels)
-        chosen = self.data.inputs.spread(ACCURACY_SAMPLES, self.settings.seed)
-        return float((self._ranked(chosen)[:, 0] == labels[chosen]).mean()), len(chosen)
+def _subject(experiment: Experiment) -> Subject:
+    data, settings, targets = experiment.data, experiment.settings, experiment.targets
+    task = experiment.task and Task.of(experiment.task)
+    given = torch.from_numpy(targets) if isinstance(targets, np.ndarray) else None
+    request = Request(task, settings.output, settings.explained, data.labels, given)
+    subject = Subject(adopt(experiment.model), _probe(data), request, settings, data.names.features)
+    if task is None or not task.has("prepare"):
+        return subject
+    with borrowed():
+        chosen = np.sort(data.inputs.spread(PREPARING_SAMPLES, settings.seed))
+        return subject.after_preparing(data.read(chosen))
 
-    def rows(self, start: int, stop: int) -> Rows:
-        samples = self.samples[start:stop]
-        inputs, extras = self.data.read(samples)
-        masks, valid = (
-            None if given is None else _inside(given.read(samples)).reshape(-1, *self.map_shape)
-            for given in (self.data.masks, self.data.valid)
+
+def _refuse_doubt(*classes: Indices | None) -> None:
+    if not any(each is not None and each.any() for each in classes):
+        raise SalcheckError(
+            "task: the model returns one raw number a sample, and no label of class 1 says that it"
+            ' is a logit. Set task = "regression", or task = "classification" for a binary'
+            " classifier."
         )
-        if valid is None:
-            valid = self.network.valid(inputs, extras)
-        elif not (filled := valid.flatten(1).any(1)).all():
-            raise SalcheckError(f"valid: sample {samples[filled.int().argmin()]} has no position.")
-        targets = torch.tensor(self.targets[start:stop])
-        return Rows(start, samples.tolist(), inputs, targets, extras, masks, valid)
-
-    @cached_property
-    def _top_classes(self) -> Indices:
-        return self._ranked(np.arange(len(self.data.inputs)))
-
-    def _ranked(self, samples: Indices) -> Indices:
-        parts = []
-        for start in range(0, len(samples), self.network.rows):
-            logits = self.network.predict(
-                TRAINED, *self.data.read(samples[start : start + self.network.rows])
-            )
-            parts.append(logits.topk(self.per_sample).indices)
-        return torch.cat(parts).cpu().numpy()
 
 
-def _probe(data: Data) -> Probe:
-    """The first few samples, of which the first two differ. A lone one gets a scrambled twin."""
+def _probe(data: Data) -> Samples:
+    """The first few samples, of which the first two differ. A lone one gets a mirrored twin."""
     count = max(2, min(PROBE_SAMPLES, PROBE_BYTES // data.inputs.row_bytes))
-    probe = Probe(*data.read(np.arange(min(count, len(data.inputs)))))
+    probe = data.read(np.arange(min(count, len(data.inputs))))
     inputs = probe.inputs
-    others = [row for row in range(len(probe)) if not inputs[row].equal(inputs[0])]
-    if others:
+    if others := [row for row in range(len(probe)) if not inputs[row].equal(inputs[0])]:
         return probe[[0, *others]]
     # A table's columns keep their places, since some may be categories.
     twin = inputs[0] * 0.9 if inputs.ndim == 2 else inputs[0].flip(list(range(inputs.ndim - 1)))
@@ -116,8 +171,3 @@ def _probe(data: Data) -> Probe:
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size > 1]
-
-
-def _inside(masks: torch.Tensor) -> torch.Tensor:
-    """Soft masks are cut at a half; in others, anything but zero is the object."""
-    return masks >= 0.5 if masks.is_floating_point() else masks != 0

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from salcheck.engine.job import Column, Comparison, Record, Values
+from salcheck.engine.job import Record
 from salcheck.model.copies import Weights
 from salcheck.saving import checksum, write_atomically
 from salcheck.training.retraining import Facts, Maker
 from salcheck.training.trainer import Behaviour, behaves_alike
+from salcheck.values import (
+    Column,
+    Comparison,
+    Values,
+)
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Finished values are finite or NaN.
@@ -32,28 +37,30 @@ class Store:
         self.models_reused = 0
 
     def add(self, record: Record) -> None:
-        for task, columns in record.values.items():
+        for comparison, columns in record.values.items():
             for column, values in columns.items():
-                part = self._column(task, column)[record.start : record.start + len(values)]
+                part = self._column(comparison, column)[record.start : record.start + len(values)]
                 np.copyto(part, values, where=part == NOT_DONE)
         self.pictures |= record.pictures
         self.notes |= record.notes
 
     def missing(
-        self, task: Comparison, columns: list[Column], pictured: list[int]
+        self, comparison: Comparison, columns: list[Column], pictured: list[int]
     ) -> NDArray[np.bool_]:
-        """The rows for which a task still has to run."""
-        if task not in self.values:
+        """The rows for which a comparison still has to run."""
+        if comparison not in self.values:
             # Room is made up front: small lasting arrays that were allocated between passes could
             # keep the heap from reusing the large blocks around them.
             room = np.full((len(columns), self.count), NOT_DONE)
-            self.values[task] = dict(zip(columns, room, strict=True))
+            self.values[comparison] = dict(zip(columns, room, strict=True))
             if columns:
                 return np.ones(self.count, bool)
         rows = np.zeros(self.count, bool)
         for column in columns:
-            rows |= self._column(task, column) == NOT_DONE
-        rows[[row for row in pictured if (task, "magnitude", row) not in self.pictures]] = True
+            rows |= self._column(comparison, column) == NOT_DONE
+        rows[[row for row in pictured if (comparison, "magnitude", row) not in self.pictures]] = (
+            True
+        )
         return rows
 
     def model(
@@ -64,8 +71,8 @@ class Store:
     def flush(self) -> None:
         """Nothing leaves memory."""
 
-    def _column(self, task: Comparison, column: Column) -> Values:
-        known = self.values.setdefault(task, {})
+    def _column(self, comparison: Comparison, column: Column) -> Values:
+        known = self.values.setdefault(comparison, {})
         if column not in known:
             known[column] = np.full(self.count, NOT_DONE)
         return known[column]
@@ -155,9 +162,9 @@ def _remove(record: Record, stale: Callable[[str], bool]) -> bool:
     record.notes = {key: note for key, note in record.notes.items() if not stale(key)}
     record.pictures = {k: v for k, v in record.pictures.items() if not any(map(stale, k[0]))}
     record.values = {
-        task: kept
-        for task, columns in record.values.items()
-        if not any(map(stale, task))
+        comparison: kept
+        for comparison, columns in record.values.items()
+        if not any(map(stale, comparison))
         if (kept := {column: v for column, v in columns.items() if not stale(column[1])})
     }
     return before != (len(record.pictures), sum(map(len, record.values.values())))
@@ -198,10 +205,12 @@ def _encode(records: list[Record]) -> bytes:
     notes: dict[str, Any] = {}
     for record in records:
         notes |= record.notes
-        for task, columns in record.values.items():
-            rows += [(*task, *column, record.start, v, None, None) for column, v in columns.items()]
-        for (task, view, row), picture in record.pictures.items():
-            rows.append((*task, view, None, row, None, picture.shape, picture.tobytes()))
+        for comparison, columns in record.values.items():
+            rows += [
+                (*comparison, *column, record.start, v, None, None) for column, v in columns.items()
+            ]
+        for (comparison, view, row), picture in record.pictures.items():
+            rows.append((*comparison, view, None, row, None, picture.shape, picture.tobytes()))
     names = *Comparison._fields, "view", "score", "start", "values", "shape", "picture"
     table = pa.table(
         dict(zip(names, map(list, zip(*rows, strict=True)), strict=True)),
@@ -218,11 +227,11 @@ def _decode(content: bytes) -> list[Record]:
     table = pq.ParquetFile(io.BytesIO(content)).read()
     records = [Record(0, notes=json.loads(table.schema.metadata[b"notes"]))]
     for row in table.to_pylist():
-        task = Comparison(row["subject"], row["reference"], row["against"])
+        comparison = Comparison(row["subject"], row["reference"], row["against"])
         if row["picture"] is None:
             values = {(row["view"], row["score"]): np.array(row["values"], np.float64)}
-            records.append(Record(row["start"], {task: values}))
+            records.append(Record(row["start"], {comparison: values}))
         else:
             picture = np.frombuffer(row["picture"], np.int8).reshape(row["shape"])
-            records[0].pictures[task, row["view"], row["start"]] = picture
+            records[0].pictures[comparison, row["view"], row["start"]] = picture
     return records

@@ -1,135 +1,108 @@
-"""One run of a suite: its job, its variants, and what became of each plugin."""
+"""One run of an experiment, from its stages to its values."""
 
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import salcheck
 from salcheck.digest import Numbering, digest
-from salcheck.engine.job import LOGITS, Job, Problem, Record, Unit
+from salcheck.engine.attributions import pictures_of_input
+from salcheck.engine.job import ROLES, Job, Record, Unit
 from salcheck.engine.progress import Progress
-from salcheck.engine.recheck import Recheck
+from salcheck.engine.recheck import Recheck, context_of
 from salcheck.engine.remote import run_remotely
-from salcheck.engine.schedule import Schedule
+from salcheck.engine.schedule import Schedule, check_scope
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.engine.store import FolderStore, Store
 from salcheck.engine.worker import Worker
-from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe, suggest
-from salcheck.experiment import Experiment
-from salcheck.model.copies import tensors_of
+from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
 from salcheck.model.variants import THE_TRAINED
 from salcheck.registry.plugin import Plugin
-from salcheck.sources import code_of
 from salcheck.training.retraining import Retrainer
-
-MOST_PAIRS, MOST_REPEATS = 200_000_000, 1000
-# These settings choose values or sum them up, but change none.
-_NOT_IN_VALUES = {
-    "views",
-    "layers",
-    "repeats",
-    "threshold",
-    "require",
-    "pictures",
-    "batch_size",
-    "device",
-}
+from salcheck.values import SCORES, Computed, Named, Problem
 
 
 class Study:
-    """With `folder`, keys are fingerprints and work is kept there; without, they are labels."""
+    """With `folder`, keys are fingerprints and work is kept there; without, they are labels.
 
-    def __init__(
-        self, suite: Experiment, setup: Setup, folder: Path | None, progress: Progress
-    ) -> None:
-        self.suite, self.setup, self._progress = suite, setup, progress
-        self.problems: list[tuple[Plugin, str, str]] = []
-        self.deadline = float("inf")
-        settings, count = suite.settings, len(setup.samples)
-        self.store = (
-            Store(count) if folder is None else FolderStore(count, folder, _context(suite, setup))
-        )
-        self.keys: dict[Plugin, str] = {}
+    `problems` is the run's one record of what was skipped or failed.
+    """
+
+    def __init__(self, setup: Setup, folder: Path | None, progress: Progress) -> None:
+        self.setup, self._progress, experiment = setup, progress, setup.experiment
+        settings, count = experiment.settings, len(setup.indices)
+        self.problems: dict[Plugin, Problem] = {}
         self.reused: dict[str, Any] = {}
-        self._numbering = Numbering()
-        retrainer = self._retrainer if suite.training else None
-        targets = setup.targets.tolist() if folder else []
-        self._planner = StagePlanner(
-            setup.maker, retrainer, settings.repeats, settings.seed, targets
-        )
-        self.trials: list[PlannedStage] = []
-        for randomization in suite.randomizations:
+        self.deadline, self._pace = float("inf"), 0.0
+        self.store = FolderStore(count, folder, context_of(setup)) if folder else Store(count)
+        retrainer = experiment.training and self._retrainer
+        self._planner = StagePlanner(setup, retrainer, by_content=folder is not None)
+        self._planned: list[PlannedStage] = []
+        for randomization in experiment.randomizations:
             with self._guard(randomization, strict=True):
-                self.trials += self._planner.trials(randomization)
-        self._check_scope()
-        for trial in filter(self.only_flips_sign, self.trials):
-            reason = (
-                "its magnitude view: with a single logit, the other class is only the negative."
-            )
-            self.problems.append((trial.randomization, "skipped", reason))
-        everything = len(setup.maker.everything)
+                self._planned += self._planner.stages(randomization)
+        check_scope(experiment, self.stages, count)
+        self.keys = self._keys(by_content=folder is not None)
+        plugins = {
+            role: {self.keys[p]: p for p in getattr(experiment, role) if p in self.keys}
+            for role in ROLES
+        }
         pictured = setup.data.inputs.spread(settings.pictures, settings.seed) * setup.per_sample
+        everything = len(setup.maker.everything)
         self.job = Job(
-            setup.template,
-            setup.probe,
-            settings,
+            setup.subject,
             setup.pool,
-            explainers=self._keyed(suite.explainers),
-            controls=self._keyed(suite.controls),
-            metrics=self._keyed(suite.metrics),
-            measures=self._keyed(suite.measures),
+            **plugins,
             variants={THE_TRAINED.key: THE_TRAINED},
             chance_draws=min(8, max(4, 64 // count)),
             pictured=sorted(pictured.tolist()),
             several_chunks=count > setup.chunk_rows,
             shares_layers=any(
-                trial.stage.retrain is None and len(trial.tensors) < everything
-                for trial in self.trials
+                each.stage.retrain is None and len(each.tensors) < everything
+                for each in self.stages
             ),
         )
         self.worker = Worker(self.job, setup.maker)
-        self._dropped: dict[str, Problem] = {}
-        self._pace = 0.0
+
+    @property
+    def stages(self) -> list[PlannedStage]:
+        return [each for each in self._planned if each.randomization not in self.problems]
 
     def rehearse(self) -> None:
-        """Try the plugins on a few samples."""
-        job, began = self.job, time.perf_counter()
-        count = min(self.store.count, self.setup.chunk_rows)
+        """Try the plugins on a few samples, and learn where they read gradients."""
+        began, count = time.perf_counter(), min(self.store.count, self.setup.chunk_rows)
         # A first chunk that is tiny anyway is tried whole, and its maps serve the run.
         tiny = count <= 32 and count * self.setup.data.inputs.row_bytes <= 1 << 17
-        rows = self.setup.rows(0, count if tiny else min(2, count))
-        self._take(self.worker.rehearse(rows, [*job.explainers, *job.controls]))
-        self._pace = (time.perf_counter() - began) / len(rows)
-        for table in (job.explainers, job.controls, job.metrics, job.measures):
-            for key in self._dropped.keys() & table.keys():
-                del table[key]
+        samples = self.setup.samples(0, count if tiny else min(2, count))
+        record = self.worker.rehearse(samples)
+        self._take(record)
+        self._pace = (time.perf_counter() - began) / len(samples)
+        self._go_on_with(replace(self.job.without(self._failed_keys()), places=record.places))
 
     def make_variants(self, retraining: bool) -> None:
         """Those that need training, or the others, which are quick."""
-        for trial in list(self.trials):
-            if trial in self.trials and retraining == (trial.stage.retrain is not None):
-                with self._guard(trial.randomization, strict=not retraining):
-                    self._planner.fill(trial)
-        self.setup.maker.forget_probe()
-        for trial in self.trials:
-            self.job.variants |= {variant.key: variant for variant in trial.twins + trial.variants}
+        for index, each in enumerate(self._planned):
+            if each in self.stages and retraining == (each.stage.retrain is not None):
+                with self._guard(each.randomization, strict=not retraining):
+                    self._planned[index] = self._planner.with_variants(each)
+        self.setup.maker.reviver.free_memory()
+        variants = {v.key: v for each in self.stages for v in (*each.twins, *each.variants)}
+        self._go_on_with(replace(self.job, variants=self.job.variants | variants))
 
-    def compute(self, executor: Executor | None) -> None:
-        changed = self._resume(self.store) if isinstance(self.store, FolderStore) else []
-        schedule = Schedule(self.job, self.trials, self.store, self.setup.chunk_rows, self._pace)
-        self.reused = {
-            "share": schedule.saved_share,
-            "models": self.store.models_reused,
-            "changed": changed,
-        }
+    def compute(self, executor: Executor | None) -> Computed:
+        store, setup = self.store, self.setup
+        changed = self._resume(store) if isinstance(store, FolderStore) else []
+        schedule = Schedule(self.job, self.stages, store, setup.chunk_rows, self._pace)
+        self.reused = {"share": schedule.saved_share, "models": store.models_reused}
+        self.reused["changed"] = changed
         self._progress.begin("Comparing maps", schedule.total)
-        pieces = schedule.pieces(self.setup.rows, whole_chunks=executor is None)
-        units = (Unit(rows, tasks, dict(self._dropped)) for rows, tasks in pieces)
+        pieces = schedule.pieces(setup.samples, whole_chunks=executor is None)
+        units = (Unit(samples, some, self._failed_keys()) for samples, some in pieces)
         if executor is None:
             records: Iterator[Record] = (r for unit in units for r in self.worker.run(unit))
         else:
@@ -140,40 +113,62 @@ class Study:
                 self._progress.advance(schedule.note(record))
                 self._check_deadline()
         finally:
-            self.store.flush()
+            store.flush()
+        return self._computed()
 
-    def only_flips_sign(self, trial: PlannedStage) -> bool:
-        return trial.stage.retarget is not None and self.setup.network.head.width == 1
+    def _computed(self) -> Computed:
+        setup, job = self.setup, self.job.without(self._failed_keys())
 
-    def live(self, plugins: list[Plugin]) -> dict[Plugin, str]:
-        """Those that were neither skipped nor failed, with their keys."""
-        return {
-            p: self.keys[p] for p in plugins if p in self.keys and self.keys[p] not in self._dropped
-        }
+        def named(plugins: dict[str, Plugin], views: Callable[[str], list[str]]) -> list[Named]:
+            pairs = plugins.items()
+            return [Named(p.label, key, tuple(views(key)), p.traits.distance) for key, p in pairs]
+
+        axis, ids = setup.runner.anatomy.channel_axis, setup.data.names.ids
+        explainers = named(job.explainers, job.views) if job.metrics else []
+        return Computed(
+            values=self.store.values,
+            maps=self.store.pictures,
+            inputs={
+                row: pictures_of_input(setup.samples(row, row + 1), axis) for row in job.pictured
+            },
+            explainers=explainers,
+            controls=named(job.controls, job.views) if explainers else [],
+            metrics=named(job.metrics, lambda key: []),
+            measures=named(job.measures, lambda key: []),
+            stages=[each.summary() for each in self.stages] if explainers else [],
+            views=list(setup.experiment.settings.views),
+            chance_draws=job.chance_draws,
+            groups=setup.data.groups[setup.indices],
+            ids=setup.indices if ids is None else ids[setup.indices],
+            targets=setup.targets,
+        )
+
+    def _go_on_with(self, job: Job) -> None:
+        self.job = job
+        self.worker.go_on_with(job)
 
     def _resume(self, store: FolderStore) -> list[str]:
         """Take up the saved work that still holds. Returns the labels of what has changed."""
         self._progress.begin("Checking a few values")
-        recheck = Recheck(self.job, self.trials, self.setup, store.recheck())
+        recheck = Recheck(self.job, self.stages, self.setup, store.recheck())
         store.resume(recheck.is_stale, recheck.record())
-        if LOGITS in recheck.changed:
+        if SCORES in recheck.changed:
             return ["the model"]
         return [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
 
     def _take(self, record: Record) -> None:
         self.store.add(record)
         for key, problem in record.problems.items():
-            if key not in self._dropped:
-                self._dropped[key] = problem
-                culprits = [plugin for plugin, own in self.keys.items() if own == key] or [
-                    t.randomization for t in self.trials if key in (v.key for v in t.variants)
-                ]
-                for plugin in dict.fromkeys(culprits):
-                    self._drop(plugin, *problem)
+            owners = [plugin for plugin, own in self.keys.items() if own == key]
+            owners += [s.randomization for s in self.stages if key in (v.key for v in s.variants)]
+            for plugin in owners:
+                self.problems.setdefault(plugin, problem)
 
-    def _drop(self, plugin: Plugin, status: str, reason: str) -> None:
-        self.problems.append((plugin, status, reason))
-        self.trials = [trial for trial in self.trials if trial.randomization is not plugin]
+    def _failed_keys(self) -> frozenset[str]:
+        failed = (each for each in self._planned if each.randomization in self.problems)
+        variants = {variant.key for each in failed for variant in each.variants}
+        variants -= {variant.key for each in self.stages for variant in each.variants}
+        return frozenset(variants | {self.keys[p] for p in self.problems.keys() & self.keys})
 
     @contextmanager
     def _guard(self, randomization: Plugin, strict: bool) -> Iterator[None]:
@@ -181,81 +176,40 @@ class Study:
         try:
             yield
         except NotApplicable as error:
-            self._drop(randomization, "skipped", str(error))
+            self.problems[randomization] = Problem("skipped", str(error))
         except (Exception, SystemExit) as error:
             unsaved = isinstance(error, OSError) and error.errno == errno.ENOSPC
             if unsaved or isinstance(error, SalcheckError if strict else BudgetSpent):
                 raise
-            self._drop(randomization, "failed", describe(error))
+            self.problems[randomization] = Problem("failed", describe(error))
 
-    def _keyed(self, plugins: list[Plugin]) -> dict[str, Plugin]:
-        keyed = {}
-        for plugin in plugins:
-            role = plugin.where.partition("[")[0]
-            if (
-                role == "explainers"
-                and self.suite.settings.views == ["signed"]
-                and not plugin.traits.signed
-            ):
-                self._drop(plugin, "skipped", "its maps are never negative: it has no signed view.")
-                continue
-            key = f"{role} {plugin.label}"
-            if isinstance(self.store, FolderStore):
-                key = self._numbering.key(digest(role, plugin.fingerprint()), plugin.identity)
-            self.keys[plugin], keyed[key] = key, plugin
-        return keyed
+    def _keys(self, by_content: bool) -> dict[Plugin, str]:
+        experiment, keys, numbering = self.setup.experiment, {}, Numbering()
+        only_signed = experiment.settings.views == ["signed"]
+        for role in ROLES:
+            for plugin in getattr(experiment, role):
+                if role == "explainers" and only_signed and not plugin.traits.signed:
+                    reason = "its maps are never negative: it has no signed view."
+                    self.problems[plugin] = Problem("skipped", reason)
+                elif by_content:
+                    keys[plugin] = numbering.key(
+                        digest(role, plugin.fingerprint()), plugin.identity
+                    )
+                else:
+                    keys[plugin] = f"{role} {plugin.label}"
+        return keys
 
     def _retrainer(self) -> Retrainer:
-        assert self.suite.training is not None
+        setup, training = self.setup, self.setup.experiment.training
+        assert training is not None
 
         def on_epoch(what: str, epoch: int) -> None:
             self._progress.describe(f"Training: {what}" + (f", epoch {epoch}" if epoch else ""))
             self._check_deadline()
 
-        return Retrainer(
-            self.setup.maker, self.suite.training(), self.setup.data, self.suite.settings.seed,
-            self.store.model, on_epoch,
-        )  # fmt: skip
-
-    def _check_scope(self) -> None:
-        suite = self.suite
-        cells = len(suite.explainers) * len(suite.settings.views) * len(suite.metrics)
-        pairs = cells * sum(trial.repeats for trial in self.trials) * self.store.count
-        if pairs > MOST_PAIRS:
-            raise SalcheckError(
-                f"the result would have {pairs:,} rows of pairs, and the limit is {MOST_PAIRS:,}."
-                " Use fewer samples or repeats, or split the suite."
-            )
-        for trial in self.trials:
-            if trial.repeats > MOST_REPEATS:
-                raise SalcheckError(
-                    f"repeats: it is {trial.repeats:,} for {trial.randomization.label}, and the"
-                    f" limit is {MOST_REPEATS:,}. Use fewer: 5 to 20 are usual."
-                )
-        for index, requirement in enumerate(suite.settings.require):
-            stages = [
-                trial.stage.name
-                for trial in self.trials
-                if requirement.randomization in (None, trial.randomization.label)
-            ]
-            if requirement.stage is not None and requirement.stage not in stages:
-                raise SalcheckError(
-                    f"require[{index}].stage: there is no stage {requirement.stage!r}."
-                    f" {suggest(requirement.stage, stages)}"
-                )
+        seed = setup.experiment.settings.seed
+        return Retrainer(setup.maker, training(), setup.data, seed, self.store.model, on_epoch)
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self.deadline:
             raise BudgetSpent("the time budget is spent.")
-
-
-def _context(suite: Experiment, setup: Setup) -> str:
-    """The plain hash of what all values depend on."""
-    model, data = setup.template, setup.data
-    classes = [type(module) for module in model.modules()]
-    return digest(
-        salcheck.__version__, tensors_of(model), [each.__qualname__ for each in classes],
-        list(dict.fromkeys(classes)), suite.sources.get("model", {}).get("arguments"),
-        data.hash(), data.masks and data.masks.hash, setup.targets,
-        suite.settings.model_dump(exclude=_NOT_IN_VALUES), other=code_of,
-    )[:16]  # fmt: skip

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from salcheck.engine.maps import checked_attributions, numbers
+from salcheck.engine.attributions import checked_attributions, numbers
 from salcheck.engine.remote import pack
 from salcheck.errors import NotApplicable, OptionError, describe
 from salcheck.kit.cases import Case

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.data.dataset import Data
-from salcheck.engine.batch import Batch, CallState, ChunkContext, ControlBatch, PassCache
-from salcheck.engine.job import Rows
+from salcheck.data.samples import Samples
+from salcheck.engine.batch import Batch, ChunkContext, ControlBatch, PassCache
 from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError
+from salcheck.experiment import Experiment
 from salcheck.seeding import seeded
-from salcheck.settings import Settings
 
 SAMPLES, CLASSES = 6, 3
 MAGNITUDES = slice(3)
@@ -32,15 +32,19 @@ class Case:
     inputs: Tensor
 
     def new_setup(self) -> Setup:
-        return Setup(self.model, Data.of(self.inputs), None, Settings(device="cpu"))
+        experiment = Experiment.without_plugins(self.model, Data.of(self.inputs), device="cpu")
+        return Setup(experiment)
 
     @cached_property
     def setup(self) -> Setup:
         return self.new_setup()
 
     @cached_property
-    def targets(self) -> Tensor:
-        return torch.arange(SAMPLES) % self.setup.network.head.classes
+    def samples(self) -> Samples:
+        runner, masks = self.setup.runner, self.other_maps > self.other_maps.median()
+        given = torch.arange(SAMPLES) % max(1, runner.anatomy.choices)
+        samples = replace(self.setup.data.read(np.arange(SAMPLES)), masks=masks)
+        return runner.fixed(runner.place(samples), given if runner.task.traits.shows_all else None)
 
     @cached_property
     def maps(self) -> Tensor:
@@ -50,14 +54,13 @@ class Case:
     def other_maps(self) -> Tensor:
         return _maps(self.setup.map_shape, "other maps")
 
-    def batch(self, samples: list[int], with_model: bool = True) -> ControlBatch:
-        setup, network = self.setup, self.setup.network
-        masks = self.other_maps[samples] > self.other_maps.median()
-        rows = Rows(0, samples, self.inputs[samples], self.targets[samples], masks=masks)
-        setting = ChunkContext(setup.pool, network.channel_axis, network if with_model else None)
-        return (Batch if with_model else ControlBatch)(
-            rows.on(network), setting, PassCache(0), CallState()
-        )
+    def batch(self, rows: list[int], with_model: bool = True) -> ControlBatch:
+        runner, samples = self.setup.runner, replace(self.samples[rows], start=0)
+        context = ChunkContext(self.setup.pool, runner.anatomy.channel_axis, runner)
+        if with_model:
+            return Batch(samples, context, PassCache(0))
+        region = self.maps[rows] > self.maps.median()
+        return ControlBatch(replace(samples, region=region), context, PassCache(0))
 
 
 def small_cases() -> Iterator[Case]:
@@ -67,12 +70,32 @@ def small_cases() -> Iterator[Case]:
         yield Case(name, model, _uneven(shape, "inputs"))
 
 
-def own_case(model: Any, inputs: Any) -> Case:
+def task_cases() -> Iterator[Case]:
+    """Models with each kind of output."""
+    shape = SHAPES["images"]
+    with seeded("kit", "tasks"):
+        pixels = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, CLASSES, 1))
+        models = {"vectors": _classifier(shape), "pixels": pixels, "boxes": _Detector()}
+    return (Case(name, model, _uneven(shape, "inputs")) for name, model in models.items())
+
+
+class _Detector(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cells = nn.Conv2d(3, CLASSES + 4, 8, 4)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        slots = self.cells(images).flatten(2).mT
+        return {"logits": slots[..., :CLASSES], "pred_boxes": slots[..., CLASSES:].sigmoid()}
+
+
+def own_case(model: Any, inputs: Any, examined: bool) -> Case:
     if model is None or inputs is None:
         raise SalcheckError("give both model and inputs, or neither.")
     samples = Data.of(inputs).inputs
     case = Case("your model", model, samples.read(np.arange(SAMPLES) % len(samples)))
-    case.setup  # noqa: B018 - a model that does not run is not the plugin's fault
+    if examined:
+        case.setup  # noqa: B018 - a model that does not run is not the plugin's fault
     return case
 
 

@@ -3,11 +3,12 @@
 from typing import Any
 
 from salcheck.errors import NotApplicable, OptionError, SalcheckError
-from salcheck.kit.cases import own_case, small_cases
+from salcheck.kit.cases import own_case, small_cases, task_cases
 from salcheck.kit.faults import Fault, Findings
 from salcheck.kit.results import check_results
 from salcheck.kit.stages import check_stages
 from salcheck.kit.suites import check_suite
+from salcheck.kit.tasks import check_task
 from salcheck.pipeline import insulated
 from salcheck.registry.catalogue import checked_kind
 from salcheck.registry.plugin import Resolver
@@ -49,8 +50,9 @@ def examine(
             findings.add(Fault("loading", str(error).removeprefix(f"{kind}: ")))
             return findings
         findings, misfits = Findings(f"The {plugin.kind} {plugin.label!r}"), []
-        checks = check_stages if kind == "randomization" else check_results
-        for case in [own_case(model, inputs)] if own else small_cases():
+        checks = {"randomization": check_stages, "task": check_task}.get(kind, check_results)
+        usual = task_cases if kind == "task" else small_cases
+        for case in [own_case(model, inputs, examined=kind != "task")] if own else usual():
             try:
                 for fault in checks(plugin, case, findings.notes):
                     findings.add(fault, case.name)

@@ -23,6 +23,8 @@ MENDS = {
     "distance": "Declare @salcheck.metric(distance=True) exactly when smaller means more alike.",
     "closest": "A map must be at least as like itself as like any other, and more than like some."
     " A product of maps needs dividing by their norms.",
+    "score": "Return one differentiable number a sample, shape (N,), from that sample's output."
+    " Where there are `scores`, it is the column that the target names.",
     "stages": "Yield salcheck.Stage objects with distinct names. Each sets one of reinitialize,"
     " retrain and retarget, and gives finite values of the shape it was handed.",
     "effect": "A stage must change weights, labels or targets, or every explainer looks unchanged.",

@@ -8,7 +8,7 @@ from torch import Tensor
 from salcheck.digest import digest
 from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.kit.calls import blamed, sent
-from salcheck.kit.cases import SAMPLES, Case
+from salcheck.kit.cases import Case
 from salcheck.kit.faults import Fault
 from salcheck.model.redraw import is_statistic
 from salcheck.recipe import Training
@@ -26,17 +26,17 @@ def check_stages(plugin: Plugin, case: Case, notes: set[str]) -> Iterator[Fault]
         return
     if digest(list(first.values())) != digest(list(second.values())):
         yield Fault("seed", "two runs with the same seed gave different stages")
-    network = case.setup.network
-    before = {**network.trained, "targets": case.targets, "labels": case.targets}
-    for trial, (name, made) in first.items():
-        if trial.judged and all(
+    runner, targets = case.setup.runner, case.setup.runner.task.numbers(case.samples)
+    before = {**runner.trained, "targets": targets, "labels": targets}
+    for planned, (name, made) in first.items():
+        if planned.judged and all(
             torch.equal(values, before[key]) or is_statistic(key) for key, values in made.items()
         ):
             yield Fault("effect", f"its stage {name!r} leaves everything as it was")
-        if trial.tensors and not network.predict(made, case.inputs, {}).isfinite().all():
+        if planned.tensors and not runner.predict(made, case.samples).choices.isfinite().all():
             yield Fault("finite", f"after its stage {name!r} the logits are NaN or infinite")
         try:
-            sent([trial.stage.transform, trial.stage.retarget], plugin)
+            sent([planned.stage.transform, planned.stage.retarget], plugin)
         except Fault as fault:
             yield fault
 
@@ -46,26 +46,25 @@ def _outcomes(
 ) -> dict[PlannedStage, tuple[str, dict[str, Tensor]]]:
     """Each stage's name, with its weights, targets or labels. A run's seed overrides `ambient`."""
     setup, taught = case.new_setup(), list[Tensor]()
-    maker = setup.maker
+    maker, numbers = setup.maker, setup.runner.task.numbers
     training = Training(
-        case.inputs, case.targets, fit=lambda m, x, labels, s: taught.append(labels)
+        case.inputs, numbers(case.samples), fit=lambda m, x, labels, s: taught.append(labels)
     )
 
     def planner() -> StagePlanner:
-        """A new one for each stage, as a lineup remembers the labels that it has taught."""
-        return StagePlanner(maker, lambda: Retrainer(maker, training, setup.data, 0), 1, 0)
+        """A new one for each stage, as a planner remembers the labels that it has taught."""
+        return StagePlanner(setup, lambda: Retrainer(maker, training, setup.data, 0))
 
     outcomes = {}
     with seeded("kit", ambient):
-        for trial in planner().trials(plugin):
+        for planned in planner().stages(plugin):
             taught.clear()
-            planner().fill(trial, only=0)
-            variant = trial.variants[0]
-            if trial.stage.retrain:
+            (variant,) = planner().with_variants(planned, only=0).variants
+            if planned.stage.retrain:
                 made = {"labels": taught[0]}
-            elif trial.stage.retarget:
-                made = {"targets": maker.targets(variant, case.targets, list(range(SAMPLES)))}
+            elif planned.stage.retarget:
+                made = {"targets": numbers(maker.retargeted(variant, case.samples))}
             else:
                 made = dict(maker.weights(variant))
-            outcomes[trial] = trial.stage.name, made
+            outcomes[planned] = planned.stage.name, made
     return outcomes

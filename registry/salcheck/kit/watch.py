@@ -13,7 +13,7 @@ from salcheck.kit.faults import Fault
 from salcheck.model.copies import tensors_of
 from salcheck.process import HOOKS, ProcessState
 
-_VALUES = ("inputs", "targets", "masks", "valid", "model", "forward")
+_VALUES = ("inputs", "targets", "masks", "valid", "region", "model", "forward")
 _METHODS = ("gradient", "layer", "noise", "uniform", "background", "shared")
 
 

@@ -1,66 +1,121 @@
 """All that experiments on the trained model find out about it."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
+from torch import Tensor, nn
 
-from salcheck.contracts import Layer
+from salcheck.data.samples import Samples
 from salcheck.errors import SalcheckError
-from salcheck.model.copies import TRAINED, Weights
+from salcheck.model.copies import TRAINED, ModelCopy, Weights, tensors_of
+from salcheck.model.devices import MOST_ROWS, best_rows, choose_device
 from salcheck.model.flow import RECURRENT
+from salcheck.model.head import Head
 from salcheck.model.layers import default_layers, named_layers
 from salcheck.model.places.cam_layer import Places
 from salcheck.model.places.grids import find_channel_axis
 from salcheck.model.places.origins import Origins
+from salcheck.model.places.taps import Tap
 from salcheck.model.probes.cuts import find_cut
 from salcheck.model.probes.ignored import Ignored
-from salcheck.model.probes.observation import Observation, Probe
-from salcheck.model.probes.outputs import as_probabilities
+from salcheck.model.probes.independence import observe
+from salcheck.model.probes.observation import Observation
+from salcheck.model.probes.outputs import as_probabilities, ends_in_squashes
 from salcheck.model.probes.slopes import Slopes
-from salcheck.model.redraw import Owner, is_statistic
+from salcheck.model.probes.task_choice import Request, prepared
+from salcheck.model.redraw import Owner, find_owners, is_statistic
 from salcheck.seeding import seeded
 from salcheck.settings import Settings
+
+_ALONG_AN_AXIS = (*RECURRENT, "stft", "fft_rfft", "fft_fft", "unfold")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that `adopt` returned, and all else that any process needs to examine it."""
+
+    template: nn.Module
+    probe: Samples
+    request: Request
+    settings: Settings
+    features: list[str] | None = None
+
+    def fresh_copy(self, trained: Weights) -> ModelCopy:
+        """With buffers of its own, since a model may write to them."""
+        own = {name: trained[name].clone() for name, _ in self.template.named_buffers()}
+        return ModelCopy(self.template, {**trained, **own})
+
+    def after_preparing(self, samples: Samples) -> "Subject":
+        """For a task that must first see the trained model's outputs."""
+        assert self.request.task is not None
+        device, dtype = choose_device(self.settings.device), next(self.template.parameters()).dtype
+        copy = self.fresh_copy(_on(device, tensors_of(self.template)))
+        task = prepared(self.request.task, copy, samples.to(device, dtype), self.request)
+        return replace(self, request=replace(self.request, task=task))
 
 
 class Anatomy:
     """It keeps none of the activations of the pass that it is made from."""
 
+    @staticmethod
+    def of(subject: Subject) -> tuple["Anatomy", Observation]:
+        device = choose_device(subject.settings.device)
+        trained = _on(device, tensors_of(subject.template))
+        probe = subject.probe.to(device, next(subject.template.parameters()).dtype)
+        fresh, most = partial(subject.fresh_copy, trained), subject.settings.batch_size or MOST_ROWS
+        seen, notes = observe(fresh, probe, subject.request, most)
+        return Anatomy(subject, trained, seen, probe, notes), seen
+
     def __init__(
         self,
+        subject: Subject,
+        trained: Weights,
         seen: Observation,
-        samples: Probe,
-        owners: list[Owner],
-        settings: Settings,
-        rows: int,
-        features: Sequence[str] | None,
+        probe: Samples,
+        notes: list[str],
     ) -> None:
-        trace, flow, ndim = seen.trace, seen.flow, samples.inputs.ndim
-        self.layers = default_layers(trace, flow, owners, seen.blocks)
-        self.head = seen.head
-        if seen.head.explained == "logits" and _stays_a_probability(seen, self.layers[0]):
-            self.head = as_probabilities(seen.head)
+        trace, flow, settings = seen.trace, seen.flow, subject.settings
+        self._subject, self._flow, self._probe, self._notes = subject, flow, seen.samples, notes
+        self.trained, self.owners, self.choices = (
+            trained,
+            find_owners(subject.template),
+            seen.choices,
+        )
+        self.device, self.dtype = probe.inputs.device, probe.inputs.dtype
+        self.shape, ndim = probe.inputs.shape[1:], probe.inputs.ndim
+        self.rows = 1 if seen.head.alone else settings.batch_size or best_rows(trace, trained)
+        self.layers = default_layers(trace, flow, self.owners, seen.blocks)
+        self._top = self.layers[0].tensors
+        self.head = _with_kind_of_output(seen, self._top)
         if settings.layers:
-            self.layers = named_layers(trace, flow, owners, seen.blocks, settings.layers)
-        origins, slopes = Origins(flow), Slopes(seen.classifier, seen.head, rows)
+            self.layers = named_layers(trace, flow, self.owners, seen.blocks, settings.layers)
+        origins, self._slopes = Origins(flow), Slopes(seen.copy, seen.head, self.rows)
         self.channel_axis = (
             find_channel_axis(flow, origins)
             if settings.channel_axis is None
             else channel_axis_of(settings.channel_axis, ndim)
         )
         # A waveform has two axes too, but some layer moves along it.
-        self.is_table = ndim == 2 and not any(
-            step.slides or step.name in (*RECURRENT, "stft", "fft_rfft", "fft_fft", "unfold")
-            for step in map(flow.steps.__getitem__, flow.path)
-        )
+        steps = map(flow.steps.__getitem__, flow.path)
+        self.is_table = ndim == 2 and not any(s.slides or s.name in _ALONG_AN_AXIS for s in steps)
         self.places = Places(trace, flow, seen.blocks, origins, self.channel_axis)
-        self.cut = find_cut(seen, origins, slopes, samples, features)
-        self._flow = flow
-        redraw = partial(_redrawn, owners, samples.inputs.device)
-        self.ignored = Ignored(seen, slopes, self.cut, self.channel_axis, redraw)
+        self._places = {self.shape: self.places}
+        self.cut = find_cut(seen, origins, self._slopes, probe, subject.features)
+        redraw = partial(_redrawn, self.owners, self.device)
+        self.ignored = Ignored(seen, self._slopes, self.cut, self.channel_axis, redraw)
+
+    def findings(self) -> Iterator[str]:
+        """What is unusual about the model, in words."""
+        yield from self._notes
         staged = {name for layer in self.layers for name in layer.tensors}
-        unstaged = [o.name for o in owners if staged.isdisjoint(o.tensors.values())]
-        self.dead_ends = [] if settings.layers else unstaged
+        dead = [owner.name for owner in self.owners if staged.isdisjoint(owner.tensors.values())]
+        if dead and not self._subject.settings.layers:
+            names = ", ".join(dead[:5]) + ", ..." * (len(dead) > 5)
+            yield f"These modules do not reach the explained score, and are in no stage: {names}."
+        if self.cut:
+            yield f"A part of the gradient is missing: {self.cut.cause}."
 
     def check_gradient(self, layer: str | None) -> None:
         """Skip the plugin if the gradient is cut between the output and a layer, or the input."""
@@ -69,6 +124,39 @@ class Anatomy:
         source = None if layer is None else self.places.tap(layer).source
         if source is None or any(self._flow.feeds(source[0], step) for step in self.cut.steps):
             raise self.cut.refusal
+
+    def places_at(self, samples: Samples) -> Places:
+        """A plugin may send inputs of another size, at which the layers lie otherwise."""
+        if (shape := samples.inputs.shape[1:]) not in self._places:
+            request = replace(self._subject.request, task=self.head.task, given=None)
+            copy = self._subject.fresh_copy(self.trained)
+            seen = Observation(copy, samples[[0] * len(self._probe)], request)
+            origins = Origins(seen.flow)
+            places = Places(seen.trace, seen.flow, seen.blocks, origins, self.channel_axis)
+            self._places[shape] = places
+        return self._places[shape]
+
+    def tap(self, name: str | None) -> Tap:
+        """None stands for the default layer of Grad-CAM."""
+        return self._default_tap if name is None else self.places.tap(name)
+
+    @cached_property
+    def _default_tap(self) -> Tap:
+        candidates = self.places.candidates()
+        taps = [next(candidates)]
+        if not self.places.grid(taps[0].name).has_spare_tokens:
+            return taps[0]
+        taps += candidates
+        # An untrained head can be all zeros, which would hide where the gradient flows.
+        lively = {
+            name: torch.linspace(-1, 2, old.numel()).to(old).reshape(old.shape)
+            for name in self._top
+            if (old := self.trained[name]).ndim > 1 and not old.any()
+        }
+        for tap, gradient in zip(taps, self._slopes.at(taps, self._probe, lively), strict=True):
+            if gradient is not None and self.places.grid(tap.name).arrange(gradient).any():
+                return tap
+        return taps[-1]
 
 
 def channel_axis_of(named: int | None, ndim: int) -> int | None:
@@ -79,26 +167,36 @@ def channel_axis_of(named: int | None, ndim: int) -> int | None:
     return named % ndim
 
 
+def _on(device: torch.device, weights: Weights) -> dict[str, Tensor]:
+    return {name: tensor.detach().to(device) for name, tensor in weights.items()}
+
+
 def _redrawn(owners: list[Owner], device: torch.device) -> Weights:
     with seeded("probe"):
-        return {name: t.to(device) for owner in owners for name, t in owner.draw().items()}
+        return _on(device, {name: t for owner in owners for name, t in owner.draw().items()})
 
 
-def _stays_a_probability(seen: Observation, top: Layer) -> bool:
+def _with_kind_of_output(seen: Observation, top: tuple[str, ...]) -> Head:
     """Logits that happen to lie between 0 and 1 leave that range when the top layer is enlarged."""
-    classifier, probe = seen.classifier, seen.probe
+    head, copy = seen.head, seen.copy
 
-    def is_bounded(logits: torch.Tensor) -> bool:
-        own = logits[:, -seen.head.width :]
+    def is_bounded(scores: Tensor) -> bool:
+        own = scores[:, -1:] if head.is_mirrored and head.task.traits.shows_all else scores
         return not ((own < 0) | (own > 1)).any()
 
-    def enlarged(factor: float) -> torch.Tensor:
-        names = (name for name in top.tensors if not is_statistic(name))
-        classifier.install({name: factor * (classifier.trained[name] + 0.1) for name in names})
+    def enlarged(factor: float) -> Tensor:
+        names = (name for name in top if not is_statistic(name))
+        copy.install({name: factor * (copy.trained[name] + 0.1) for name in names})
         try:
             with torch.no_grad(), seeded("probe"):
-                return seen.head(classifier.model, probe.inputs.clone(), probe.extras)
+                return head(copy.model, seen.samples)
         finally:
-            classifier.install(TRAINED)
+            copy.install(TRAINED)
 
-    return is_bounded(seen.logits) and all(is_bounded(enlarged(factor)) for factor in (-30, 30))
+    if head.explained != "logits":
+        return head
+    if ends_in_squashes(seen.flow):
+        found = as_probabilities(head, "post-processed probabilities")
+        return replace(found, is_probability=is_bounded(seen.scores))
+    stays = is_bounded(seen.scores) and all(is_bounded(enlarged(factor)) for factor in (-30, 30))
+    return as_probabilities(head) if stays and seen.scores.any() else head

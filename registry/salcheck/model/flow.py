@@ -75,6 +75,11 @@ class Step:
     def convolves(self) -> bool:
         return "conv" in self.name
 
+    @property
+    def is_discrete(self) -> bool:
+        """Whether it gives booleans or whole numbers."""
+        return self.dtype is None or not (self.dtype.is_floating_point or self.dtype.is_complex)
+
     def run(
         self, values: list[Tensor], constant: Callable[[Tensor], Tensor] | None = None
     ) -> list[Tensor]:
@@ -97,13 +102,14 @@ class Step:
 
 
 class Flow:
-    """`again` traces other inputs. It is called only if values leave torch, as for NumPy."""
+    """The `live` steps reach the output. Those on the `path` also depend on the input.
 
-    def __init__(self, trace: Trace, again: Callable[[], Trace]) -> None:
+    `again` traces other inputs. It is called only if values leave torch, as for NumPy.
+    """
+
+    def __init__(self, trace: Trace, output: Tensor, again: Callable[[], Trace]) -> None:
         self.steps: list[Step] = []
         self.from_input: set[int] = set()
-        self.path: list[int] = []
-        self.live: set[int] = set()
         # The steps that read values which came back from outside torch.
         self.reentries: set[int] = set()
         self._upstream: list[int] = []
@@ -113,11 +119,7 @@ class Flow:
         with seeded("flow"):
             for index, op in enumerate(trace.ops):
                 self._add(index, op, trace, others[index] if index < len(others) else op)
-
-    def lead_to(self, trace: Trace, output: Tensor) -> None:
-        """Find the steps that reach `output`, and the path: those that also depend on the input."""
-        source = trace.source(output)
-        ends = {source[0], *trace.editors([output])} if source else range(len(self.steps))
+        ends = trace.makers(output) or range(len(self.steps))
         self.live = {index for end in ends for index in self.leading_to(end)}
         self.path = sorted(self.live & self.from_input)
 
@@ -150,6 +152,16 @@ class Flow:
                 found[name] = min(meets[index], found.get(name, meets[index]))
         return found
 
+    @cached_property
+    def drops_gradients(self) -> list[int]:
+        """The steps on the path that take real values with a gradient, and give them without."""
+        return [
+            index
+            for index in self.path
+            if not (self.steps[index].is_discrete or self.steps[index].passes_gradient)
+            if any(operand.has_gradient for operand in self.steps[index].operands)
+        ]
+
     def inflows(self, step: int) -> set[Source | None]:
         """The different tensors that a step reads and that depend on the input."""
         return {operand.source for operand in self.steps[step].operands}
@@ -173,19 +185,18 @@ class Flow:
         )
 
     def _add(self, index: int, op: Op, trace: Trace, other: Op) -> None:
-        parents, varying = set(op.editors), []
+        parents, varying = set[int](), []
         twins = other.inputs if other.name == op.name else op.inputs
-        for place, (tensor, source) in enumerate(zip(op.inputs, op.sources, strict=True)):
-            makers = {source[0], *op.editors & trace.editors([tensor])} if source else set()
-            varying.append(not self.from_input.isdisjoint(makers))
-            parents |= makers
+        for place, (tensor, makers) in enumerate(zip(op.inputs, op.makers, strict=True)):
             twin = twins[place] if place < len(twins) else tensor
             differs = twin is not tensor and not twin.equal(tensor)
-            if not varying[-1] and (index == 0 or op.tracked[place] or differs):
-                varying[-1] = True
-                parents |= self.from_input  # It was made out of sight, from any of them.
-                if index and not op.tracked[place]:
-                    self.reentries.add(index)
+            is_traced = not self.from_input.isdisjoint(makers)
+            varying.append(is_traced or index == 0 or op.tracked[place] or differs)
+            # What was made out of sight may come from any earlier step.
+            parents |= self.from_input if varying[-1] and not is_traced else makers
+            is_whole = op.tracked[place] or (is_traced and op.sources[place] is not None)
+            if index and varying[-1] and not is_whole:
+                self.reentries.add(index)
         step = _step(op, varying, parents, trace)
         if any(varying) and (index == 0 or _heeds_values(step)):
             self.from_input.add(index)

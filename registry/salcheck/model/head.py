@@ -1,4 +1,4 @@
-"""Calls a model so that it gives logits, each of which depends on its own sample alone."""
+"""Calls a model so that it gives what its task reads, for each sample by itself."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
-from salcheck.errors import SalcheckError
-from salcheck.model.trace import operation_name
+from salcheck.data.samples import Samples
+from salcheck.model.task import Task
+from salcheck.model.trace import call_model, operation_name
 from salcheck.state import state_kept
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit")
@@ -37,80 +37,73 @@ class _Squashes(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Head:
-    """How to get logits `[N, classes]` out of a model. A single logit z becomes (-z, z).
+    """The way from samples to the task's scores.
 
-    `squash` counts back from the end of a pass to the softmax or sigmoid that reads the logits; 0
-    stands for none. `independent` classes each have a sigmoid, not one softmax. `is_probability`
-    marks an output whose logits are out of reach. A model that runs `alone` gets one sample a
+    The inputs go to `argument` of the model, and `selector` picks a part of its output. If the task
+    reads one tensor, a sample of it has `shape`. `squash` counts back from the end of a pass to a
+    softmax or sigmoid whose input is read instead. A model that runs `alone` gets one sample a
     call, and one that `keeps_state` starts each call as it was handed over.
     """
 
+    task: Task
+    argument: str | None
     selector: int | str | None
-    squash: int
-    width: int
-    explained: str
-    returns_logits: bool
-    independent: bool
+    shape: tuple[int, ...] | None = None
+    squash: int = 0
+    explained: str = ""
     is_probability: bool = False
+    is_bare: bool = False
     alone: bool = False
     keeps_state: bool = False
 
     @property
-    def classes(self) -> int:
-        return max(2, self.width)
-
-    @property
-    def plain(self) -> bool:
-        """Whether calling the model is all there is to do."""
-        return self.returns_logits and not (self.alone or self.keeps_state)
+    def is_mirrored(self) -> bool:
+        """Whether one output stands for two classes, so that one's map is the other's negative."""
+        return self.task.traits.logits and self.shape is not None and self.shape[0] == 1
 
     def __call__(
-        self,
-        model: nn.Module,
-        inputs: Tensor,
-        extras: Mapping[str, Tensor],
-        forward: Callable[..., Any] | None = None,
+        self, model: nn.Module, samples: Samples, forward: Callable[..., Any] | None = None
     ) -> Tensor:
-        if self.alone and len(inputs) > 1:
-            parts = (
-                (inputs[[row]], {name: values[[row]] for name, values in extras.items()})
-                for row in range(len(inputs))
-            )
-            return torch.cat([self(model, *part, forward) for part in parts])
+        return self.task.columns(self.output(model, samples, forward), samples.targets)
+
+    def output(
+        self, model: nn.Module, samples: Samples, forward: Callable[..., Any] | None = None
+    ) -> Any:
+        if self.alone and len(samples) > 1:
+            rows = (samples[row : row + 1] for row in range(len(samples)))
+            return tree_map(joined, *(self.output(model, row, forward) for row in rows))
         squashes = _Squashes(self.squash) if self.squash else None
+        # A copy, since models may edit their input in place.
+        given = self.argument, samples.inputs.clone(), samples.extras
         with state_kept(model) if self.keeps_state else nullcontext(), squashes or nullcontext():
-            output = (model if forward is None else forward)(inputs, **extras)
+            output = call_model(model if forward is None else forward, *given)
         return self.shaped(squashes.inputs[0] if squashes else select(output, self.selector))
 
-    def shaped(self, scores: Tensor) -> Tensor:
-        logits = scores.reshape(-1, self.width)
-        logits = logits.float() if logits.element_size() < 4 else logits  # After autocast.
-        if self.width > 1:
-            return logits
-        return torch.cat([1 - logits if self.is_probability else -logits, logits], 1)
+    def shaped(self, output: Any) -> Any:
+        if self.shape is None:
+            return output
+        values = output.reshape(-1, *self.shape) if len(self.shape) == 1 else output
+        values = values.float() if values.element_size() < 4 else values  # After autocast.
+        if self.is_probability and self.is_mirrored:
+            return torch.cat([1 - values, values], 1)
+        return values
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        if self.is_probability:
-            return logits
-        return logits.sigmoid() if self.independent else logits.softmax(1)
-
-    def check_classes(self, classes: NDArray[Any], name: str) -> None:
-        if len(outside := np.flatnonzero((classes < 0) | (classes >= self.classes))):
-            raise SalcheckError(
-                f"{name}: sample {outside[0]} has class {classes[outside[0]]}, which is out of"
-                f" range: the model has {self.classes} classes, 0 to {self.classes - 1}."
-            )
-
-    def attach(self, model: nn.Module, extras: Callable[[int], Mapping[str, Tensor]]) -> None:
-        """Make `model(inputs)` return logits. `extras` gives the extra inputs for a row count."""
+    def attach(self, model: nn.Module, samples: Samples) -> None:
+        """Make `model(inputs)` return the task's columns, for rows that cycle through samples."""
+        if self.is_bare and not (self.alone or self.keeps_state or samples.extras):
+            return
         patched, kind = vars(model).pop("forward", None), type(model)
 
         def forward(module: nn.Module, inputs: Tensor, **given: Tensor) -> Tensor:
-            own = patched or partial(kind.forward, module)
-            return self(module, inputs, given or extras(len(inputs)), own)
+            own = Samples(inputs, samples.indices, samples.ids, given) if given else samples
+            return self(module, own.at(inputs), patched or partial(kind.forward, module))
 
         # A patched instance would refer to itself, and keep its weights until a full collection.
         model.__class__ = type(kind.__name__, (kind,), {"forward": forward})
+
+
+def joined(*rows: Any) -> Any:
+    return torch.cat(rows) if isinstance(rows[0], Tensor) and rows[0].ndim else rows[0]
 
 
 def select(output: Any, selector: int | str | None) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from salcheck.data.samples import Samples
 from salcheck.model.copies import ModelCopy
 from salcheck.seeding import generator_states
 
@@ -31,6 +32,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def call_model(
+    model: Callable[..., Any], argument: str | None, inputs: Tensor, extras: Mapping[str, Tensor]
+) -> Any:
+    return model(inputs, **extras) if argument is None else model(**{argument: inputs}, **extras)
 
 
 def operation_name(function: Any) -> str:
@@ -55,8 +62,8 @@ def _autograd_is_ordinary() -> bool:
 class Op:
     """One that is not ordinary has its gradient cut off, written by hand, or recomputed.
 
-    `sources` and `tracked` describe each input as it was then: where it was made, and whether it
-    had a gradient. `editors` are the earlier operations that wrote into the inputs' memory.
+    `sources`, `makers` and `tracked` describe each input as it was then: which operation returned
+    it, which ones wrote its memory, and whether it had a gradient.
     """
 
     name: str
@@ -69,7 +76,7 @@ class Op:
     edits: list[Tensor]
     sources: list[Source | None]
     tracked: list[bool]
-    editors: set[int]
+    makers: list[set[int]]
     passes_gradient: bool
 
 
@@ -88,17 +95,18 @@ class Call:
 class Trace(TorchFunctionMode):
     """The record of a pass. It keeps every tensor alive, so their ids stay distinct."""
 
-    def __init__(self, classifier: ModelCopy, inputs: Tensor, extras: Mapping[str, Tensor]) -> None:
+    def __init__(self, copy: ModelCopy, samples: Samples, argument: str | None) -> None:
         super().__init__()
-        self.modules = classifier.modules
-        self.names = {id(tensor): name for name, tensor in classifier.trained.items()}
-        self.leaf = inputs.detach().requires_grad_(torch.is_grad_enabled())
+        self.modules, self.argument, extras = copy.modules, argument, samples.extras
+        self.names = {id(tensor): name for name, tensor in copy.trained.items()}
+        self.leaf = samples.inputs.detach().requires_grad_(torch.is_grad_enabled())
         self.ops: list[Op] = []
         self.calls: dict[str, list[Call]] = {}
         self.branches_on_data = False
         self._open: list[str] = []
         self._versions: dict[int, int] = {}
         self._sources: dict[int, Source] = {}
+        self._allocators: dict[int, int] = {}
         self._editors: dict[int, set[int]] = {}
         attributes = [
             t for m in self.modules.values() for t in vars(m).values() if isinstance(t, Tensor)
@@ -116,7 +124,7 @@ class Trace(TorchFunctionMode):
                 hooks.enter_context(module.register_forward_hook(leave))
             with self:
                 self.inputs = self.leaf.clone()
-                self.output = classifier.model(self.inputs, **extras)
+                self.output = call_model(copy.model, argument, self.inputs, extras)
         self.is_random = before != generator_states()
 
     def varies(self, tensor: Tensor) -> bool:
@@ -127,8 +135,12 @@ class Trace(TorchFunctionMode):
         """The latest operation that returned this tensor."""
         return self._sources.get(id(tensor))
 
-    def editors(self, tensors: Iterable[Tensor]) -> set[int]:
-        return {index for t in tensors for index in self._editors.get(memory_of(t), ())}
+    def makers(self, tensor: Tensor) -> set[int]:
+        """A tensor with no source may still share memory with one, as a `Variable` does."""
+        memory, source = memory_of(tensor), self.source(tensor)
+        shares = source is None and memory in self._allocators and self.varies(tensor) and memory
+        first = {source[0]} if source else {self._allocators[memory]} if shares else set()
+        return first | self._editors.get(memory, set())
 
     @cached_property
     def uses(self) -> dict[int, list[int]]:
@@ -180,9 +192,11 @@ class Trace(TorchFunctionMode):
                 name, func, (args, kwargs or {}), inputs, outputs,
                 self._open[-1] if self._open else "", _autograd_is_ordinary(),
                 self._edits(inputs, outputs), list(map(self.source, inputs)), tracked,
-                self.editors(inputs), any(tensor.requires_grad for tensor in outputs),
+                list(map(self.makers, inputs)), any(tensor.requires_grad for tensor in outputs),
             )  # fmt: skip
             self._sources |= {id(t): (len(self.ops), place) for place, t in enumerate(outputs)}
+            for tensor in outputs:
+                self._allocators.setdefault(memory_of(tensor), len(self.ops))
             for tensor in op.edits:
                 self._editors.setdefault(memory_of(tensor), set()).add(len(self.ops))
             self.ops.append(op)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from salcheck.errors import SalcheckError, suggest
-from salcheck.experiment import DEFAULT_PLUGINS, Experiment
+from salcheck.experiment import DEFAULT_PLUGINS, Experiment, Plugins
 from salcheck.inputs.plan_tables import Rule
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import preview
@@ -19,7 +19,8 @@ _CELL = ("explainer", "view", "randomization", "stage", "metric", "measure")
 def plugins_of(file: SuiteFile) -> dict[str, list[Plugin]]:
     resolver = Resolver(file.base)
     given = {key: getattr(file.keys, key) for key in DEFAULT_PLUGINS}
-    return {
+    tasks = {"tasks": [resolver.one("task", file.keys.task)]} if file.keys.task else {}
+    return tasks | {
         key: resolver.many(key[:-1], DEFAULT_PLUGINS[key] if specs is None else specs)
         for key, specs in given.items()
     }
@@ -56,8 +57,8 @@ def completed(rule: Rule, file: SuiteFile) -> Rule:
 def narrowed(suite: Experiment, rule: Rule) -> Experiment:
     """The part of a suite that the rule reads. A signed verdict looks at all metrics."""
 
-    def only(plugins: list[Plugin], label: str | None) -> list[Plugin]:
-        return [plugin for plugin in plugins if plugin.label == label]
+    def only(plugins: Plugins, label: str | None) -> Plugins:
+        return tuple(plugin for plugin in plugins if plugin.label == label)
 
     return replace(
         suite,

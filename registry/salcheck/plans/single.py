@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from salcheck.errors import SalcheckError
+from salcheck.experiment import Experiment
 from salcheck.inputs.plan_tables import Rule
 from salcheck.inputs.suite_file import SuiteFile
-from salcheck.pipeline import execute, preview
+from salcheck.pipeline import execute
 from salcheck.plans.checked import check_plan
 from salcheck.plans.lock import adherence, lock_path, read_lock
 from salcheck.plans.meter import Ledger, Meter
@@ -24,18 +25,15 @@ from salcheck.results.result import Result
 ACCOUNT = Path(WORK, "budget.json")
 
 
-def run_file(file: SuiteFile, executor: Executor | None) -> Result:
-    """Run a suite file, and hold it to its plan if it has one."""
+def run_planned(file: SuiteFile, executor: Executor | None) -> Result:
+    """Run a suite file that has a plan or a lock, and hold it to that."""
     file.refuse_ablation()
-    arguments = file.out, file.keys.overwrite, executor, file.keys.progress
     if file.keys.plan is None:
-        if (path := file.path.with_suffix(".lock.json")).exists():
-            raise SalcheckError(
-                f"its plan is locked in {path.name}, but the [plan] table is gone. Put it back,"
-                " or move the lock away."
-            )
-        return execute(file.suite(), *arguments)
-
+        raise SalcheckError(
+            f"its plan is locked in {lock_path(file).name}, but the [plan] table is gone. Put it"
+            " back, or move the lock away."
+        )
+    arguments = file.out, file.keys.overwrite, executor, file.keys.progress
     meter, lock = Meter(file.keys.plan.budget), read_lock(lock_path(file))
     checked, suite = check_plan(file), file.suite()
     check_cell(suite, checked.rule)
@@ -62,12 +60,9 @@ def run_file(file: SuiteFile, executor: Executor | None) -> Result:
         return execute(suite, *arguments, deadline, additions)
 
 
-def preview_file(file: SuiteFile) -> dict[str, Any]:
-    """What running a suite file would do. A plan that the run would refuse is refused."""
-    suite = file.suite()
-    if file.keys.plan:
-        check_cell(suite, check_plan(file).rule)
-    return preview(suite)
+def check_planned(file: SuiteFile, experiment: Experiment) -> None:
+    """Refuse a plan that the run would refuse."""
+    check_cell(experiment, check_plan(file).rule)
 
 
 def _earlier_work(folder: Path) -> list[datetime]:

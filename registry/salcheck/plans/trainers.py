@@ -7,9 +7,11 @@ from torch import nn
 
 from salcheck.data.dataset import Data
 from salcheck.engine.setup import Setup
+from salcheck.experiment import Experiment
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.model.head import Head
 from salcheck.recipe import Training
+from salcheck.settings import Settings
 from salcheck.training.trainer import Behaviour, behaves_alike, trial_training
 
 Trainers = dict[str, Behaviour]
@@ -24,15 +26,22 @@ def repeatable_trial(
     return first if behaves_alike(first, second) else None
 
 
+def plain_setup(file: SuiteFile, data: Data) -> Setup:
+    """The suite's model on these samples, to be trained or scored but not explained."""
+    given = {key: getattr(file.keys, key) for key in Settings.model_fields}
+    given |= {"tuned": False, "task": file.keys.task}
+    return Setup(Experiment.without_plugins(file.model.model, data, None, file.base, **given))
+
+
 def trainer_of_suite(file: SuiteFile) -> Trainers:
     """Only training samples are read."""
     if file.keys.training is None or (given := file.training()).inputs is None:
         return {}
     data = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
-    setup = Setup(file.model.model, data, None, file.keys.model_copy(update={"tuned": False}))
+    setup = plain_setup(file, data)
     start = setup.maker.draw(setup.maker.everything, "twins")
-    fresh = partial(setup.network.materialize, start)
-    return {"model": repeatable_trial(fresh, setup.network.head, data, given)}
+    fresh = partial(setup.runner.materialize, start)
+    return {"model": repeatable_trial(fresh, setup.runner.head, data, given)}
 
 
 def changed_trainers(then: Trainers, now: Trainers, tolerance: float) -> list[str]:

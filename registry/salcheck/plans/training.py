@@ -11,7 +11,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from salcheck.data.dataset import Data
-from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError, describe, located
 from salcheck.inputs.checkpoints import read_weights
 from salcheck.inputs.models import load_model
@@ -22,10 +21,12 @@ from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.meter import Meter
 from salcheck.plans.rule import cell_of, check_cell, narrowed, outcome_in
 from salcheck.plans.snapshot import load_samples
-from salcheck.plans.trainers import repeatable_trial
+from salcheck.plans.trainers import plain_setup, repeatable_trial
 from salcheck.seeding import seeded
 from salcheck.stats.intervals import estimate
-from salcheck.training.trainer import Behaviour, predictions, recipe_of, train, train_with
+from salcheck.training.quality import check_labels, errors
+from salcheck.training.trainer import Behaviour, recipe_of, train, train_with
+from salcheck.values import Values
 
 # A change of size above this share calls for a capacity-matched arm.
 SAME_SIZE = 0.01
@@ -47,9 +48,11 @@ class Arm:
         if self._train.labels is None:
             raise SalcheckError("data.labels: training needs them, and there are none.")
         self._labels = self._train.labels
-        settings = file.keys.model_copy(update={"tuned": False})
-        self._network = Setup(file.model.model, self._validation, None, settings).network
-        self._network.head.check_classes(self._labels, "training labels")
+        self._runner = runner = plain_setup(file, self._validation).runner
+        if runner.task.traits.continuous or not runner.task.has("errors"):
+            label = runner.task.plugin.label
+            raise SalcheckError(f"task: an ablation scores accuracy, and {label!r} has none.")
+        check_labels(runner, self._train, self._labels, "training labels")
         self.parameters = sum(tensor.numel() for tensor in file.model.model.parameters())
         one, other = (_by_place(self.build(seed)) for seed in (0, 1))
         self._places = set(one)
@@ -65,7 +68,7 @@ class Arm:
     def loaded(self, weights: Path, seed: int) -> nn.Module:
         model = self.build(seed)
         model.load_state_dict(read_weights(weights, model))
-        return model.to(self._network.device)
+        return model.to(self._runner.anatomy.device)
 
     def initial(self, seed: int) -> nn.Module:
         """The model before training, with the baseline's random draws in the layers they share.
@@ -80,10 +83,10 @@ class Arm:
         return model
 
     def trained(self, seed: int, meter: Meter) -> nn.Module:
-        model, given = self.initial(seed).to(self._network.device), self._training
+        model, given = self.initial(seed).to(self._runner.anatomy.device), self._training
         try:
             if given.fit is None:
-                head = self._network.head
+                head = self._runner.head
                 train(
                     model,
                     head,
@@ -102,17 +105,17 @@ class Arm:
 
     def trainer(self) -> Behaviour:
         """What a short training of this arm gives."""
-        device = self._network.device
+        device = self._runner.anatomy.device
         return repeatable_trial(
-            lambda: self.initial(0).to(device), self._network.head, self._train, self._training
+            lambda: self.initial(0).to(device), self._runner.head, self._train, self._training
         )
 
     def judge(self, model: nn.Module, seed: int, meter: Meter) -> dict[str, float | None]:
         """The rule's outcome and the validation accuracy. None stands for NaN."""
-        found = predictions(model, self._network.head, self._validation, self._network.rows)
-        if (found < 0).any():
+        right = self._right(model, self._validation)
+        if np.isnan(right).any():
             return {"value": None, "accuracy": None}
-        accuracy = float((found == self._validation.labels).mean())
+        accuracy = float(right.mean())
         if self._rule.outcome == "accuracy":
             return {"value": accuracy, "accuracy": accuracy}
         settings = self._suite.settings.model_copy(update={"seed": seed})
@@ -124,11 +127,17 @@ class Arm:
                 raise SalcheckError(f"{problem.plugin} failed: {problem.reason}")
         return {"value": outcome_in(result, self._rule), "accuracy": accuracy}
 
+    def _right(self, model: nn.Module, data: Data) -> Values:
+        if data.labels is None:
+            raise SalcheckError("data.labels: scoring needs them, and there are none.")
+        everyone, runner = np.arange(len(data.labels)), self._runner
+        return 1 - errors(model, runner.head, data, data.labels, everyone, runner.rows)
+
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
         """Accuracy on a whole split, with a 95% interval over its groups."""
-        data, network = load_samples(self.file, split=split, limit=None), self._network
-        found = predictions(model.to(network.device), network.head, data, network.rows)
-        right = estimate(np.asarray(found == data.labels, np.float64), data.groups)
+        data = load_samples(self.file, split=split, limit=None)
+        found = np.nan_to_num(self._right(model.to(self._runner.anatomy.device), data))
+        right = estimate(found, data.groups)
         bounds = (right.low, right.high) if right.groups > 1 else (0.0, 1.0)
         return {
             "accuracy": right.mean,

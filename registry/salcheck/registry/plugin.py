@@ -133,8 +133,8 @@ class Resolver:
                 raise
             except (Exception, SystemExit) as error:
                 raise SalcheckError(f"setting it up failed: {describe(error)}") from error
-            prepared = kind == "metric" and hasattr(ready, "prepare") and hasattr(ready, "compare")
-            if not (callable(ready) or prepared):
+            methods = {"metric": ("prepare", "compare"), "task": ("score",)}.get(kind, ())
+            if not (callable(ready) or (methods and all(hasattr(ready, m) for m in methods))):
                 raise SalcheckError(f"{plugin.target!r:.80} is not a name, dict or function.")
         return plugin
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import salcheck
+from salcheck.data.columns import are_classes
 from salcheck.digest import digest
 from salcheck.engine.setup import Setup
 from salcheck.engine.study import Study
@@ -18,73 +19,66 @@ NEAR_CHANCE = 0.15
 
 
 def identity(setup: Setup) -> dict[str, str]:
-    return {
-        "weights": digest(setup.template.state_dict(), other=code_of),
-        "data": setup.data.hash(),
-    }
+    weights = setup.runner.template.state_dict()
+    return {"weights": digest(weights, other=code_of), "data": setup.data.hash()}
 
 
 def warnings_about(setup: Setup) -> Iterator[str]:
-    head = setup.network.head
-    if setup.accuracy is not None:
-        (accuracy, count), chance = setup.accuracy, 1 / head.classes
-        if accuracy < chance + NEAR_CHANCE * (1 - chance):
+    found, labels, runner = setup.quality, setup.data.labels, setup.runner
+    if found is not None and labels is not None:
+        has_classes = found.name == "accuracy" and are_classes(labels) and runner.anatomy.choices
+        chance = 1 / runner.anatomy.choices if has_classes else 0
+        if found.value < chance + NEAR_CHANCE * (1 - chance):
+            figure = f"accuracy on {found.samples} samples is {found.value:.0%}"
+            if found.name == "r2":
+                figure = f"R² on {found.samples} samples is {found.value:.2f}"
             yield (
-                f"The model's accuracy on {count} samples is {accuracy:.0%}, near chance"
-                f" ({chance:.1%}). Likely causes: wrong weights, wrong preprocessing, or another"
-                " class order. Verdicts about such a model mean little."
+                f"The model's {figure}, near chance ({chance:.1%}). Likely causes: wrong weights,"
+                f" wrong preprocessing, or {'another class order' if chance else 'other labels'}."
+                " Verdicts about such a model mean little."
             )
-    if "probabilities" in head.explained:
-        yield f"What was explained: {head.explained}."
+    if "probabilities" in runner.head.explained:
+        yield f"What was explained: {runner.head.explained}."
 
 
-def _findings(setup: Setup) -> Iterator[str]:
-    """What the experiments on the model have changed about the run."""
-    network, anatomy = setup.network, setup.network.anatomy
-    yield from network.notes
-    if anatomy.dead_ends:
-        names = ", ".join(anatomy.dead_ends[:5]) + ", ..." * (len(anatomy.dead_ends) > 5)
-        yield f"These modules do not reach the explained output, and are in no stage: {names}."
-    if anatomy.cut:
-        yield f"A part of the gradient is missing: {anatomy.cut.cause}."
-    first = setup.rows(0, min(8, setup.chunk_rows))
-    if first.valid is not None and not first.valid.all():
-        why = "are not `valid`" if setup.data.valid else "are ignored by the model"
-        share = 1 - float(first.valid.float().mean())
-        yield f"Some positions {why}, and count for nothing: {share:.1%} in the first samples."
+def problems(study: Study) -> list[tuple[str, str, str, str]]:
+    """The label, status, reason and kind of each plugin that lost cells."""
+    found = [
+        (plugin.label, *problem, plugin.where.partition("s[")[0])
+        for plugin, problem in study.problems.items()
+    ]
+    reason = "its magnitude view: with a single logit, the other class is only the negative."
+    flipped = (each.randomization.label for each in study.stages if each.only_flips_sign)
+    return [(label, "skipped", reason, "randomization") for label in flipped] + found
 
 
 def describe_run(study: Study) -> dict[str, Any]:
-    suite, setup, network = study.suite, study.setup, study.setup.network
-    names, notes = setup.data.names, study.store.notes
-    plugins = {key: [p.record() for p in getattr(suite, key)] for key in DEFAULT_PLUGINS}
-    for entry, plugin in zip(plugins["explainers"], suite.explainers, strict=True):
-        entry |= {"signed": plugin.traits.signed} | notes.get(study.keys.get(plugin, ""), {})
-    for entry, plugin in zip(plugins["metrics"], suite.metrics, strict=True):
-        entry["distance"] = plugin.traits.distance
-    for entry, plugin in zip(plugins["measures"], suite.measures, strict=True):
-        entry["lower_is_better"] = plugin.traits.lower_is_better
-    pictured = [int(setup.samples[row]) for row in study.job.pictured]
-    shown = {int(setup.targets[row]) for row in study.job.pictured}
+    setup, job = study.setup, study.job
+    experiment, runner, names = setup.experiment, setup.runner, setup.data.names
+    anatomy, task = runner.anatomy, runner.task
+    pictured = [int(setup.indices[row]) for row in job.pictured]
+    shown = {int(setup.targets[row]) for row in job.pictured}
     learned = set(setup.maker.everything)
     return {
-        "name": suite.name,
-        "suite": plugins | suite.settings.model_dump(mode="json") | suite.sources,
+        "name": experiment.name,
+        "suite": _plugins(study) | experiment.settings.model_dump(mode="json") | experiment.sources,
+        "task": task.plugin.record() | {"target": task.traits.target},
         "model": {
-            "class": type(setup.template).__name__,
-            "parameters": sum(p.numel() for p in setup.template.parameters()),
-            "classes": network.head.classes,
-            "explained": network.head.explained,
-            "layers": [layer.name for layer in network.layers],
-            "findings": list(_findings(setup)),
-            "constant_buffers": [name for name in network.trained if name not in learned],
+            "class": type(runner.template).__name__,
+            "parameters": sum(p.numel() for p in runner.template.parameters()),
+            "classes": anatomy.choices if task.traits.target in ("class", "label") else None,
+            "explained": runner.head.explained,
+            "layers": [layer.name for layer in anatomy.layers],
+            "findings": [*anatomy.findings(), *_about_positions(setup)],
+            "constant_buffers": [name for name in runner.trained if name not in learned],
         },
         "data": {
             "samples": len(setup.data.inputs),
             "groups": int(setup.data.groups.max()) + 1,
             "shape": list(setup.data.inputs.shape),
-            "channel_axis": network.channel_axis,
-            "accuracy": setup.accuracy and setup.accuracy[0],
+            "channel_axis": anatomy.channel_axis,
+            "accuracy": None,
+            **({setup.quality.name: setup.quality.value} if setup.quality else {}),
             "sample_names": {
                 str(i if names.ids is None else names.ids[i]): names.samples[i]
                 for i in pictured
@@ -93,14 +87,35 @@ def describe_run(study: Study) -> dict[str, Any]:
             "class_names": {str(i): n for i, n in enumerate(names.classes or ()) if i in shown},
             "feature_names": names.features,
         },
-        "stages": [trial.record() for trial in study.trials],
+        "stages": [each.record() for each in study.stages],
         "execution": {
-            "device": str(network.device),
-            "path": notes.get("path", network.path),
-            "rows": network.rows,
-            "chance_draws": study.job.chance_draws,
+            "device": str(anatomy.device),
+            "path": study.store.notes.get("path", runner.path),
+            "rows": runner.rows,
+            "chance_draws": job.chance_draws,
         },
         "versions": {"salcheck": salcheck.__version__, "python": platform.python_version()}
         | {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules},
         "warnings": list(warnings_about(setup)),
     }
+
+
+def _plugins(study: Study) -> dict[str, list[dict[str, Any]]]:
+    declared = {"explainers": "signed", "metrics": "distance", "measures": "lower_is_better"}
+    found: dict[str, list[dict[str, Any]]] = {role: [] for role in DEFAULT_PLUGINS}
+    for role, entries in found.items():
+        for plugin in getattr(study.setup.experiment, role):
+            entries.append(entry := plugin.record())
+            if trait := declared.get(role):
+                entry[trait] = getattr(plugin.traits, trait)
+            if layers := sorted(filter(None, study.job.places.get(study.keys.get(plugin, ""), ()))):
+                entry["layers"] = layers
+    return found
+
+
+def _about_positions(setup: Setup) -> Iterator[str]:
+    valid = setup.samples(0, min(2, setup.chunk_rows)).valid
+    if valid is not None and not valid.all():
+        why = "are not `valid`" if setup.data.valid else "cannot move the explained score"
+        share = 1 - float(valid.float().mean())
+        yield f"Some positions {why}, and count for nothing: {share:.1%} in the first samples."

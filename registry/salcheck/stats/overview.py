@@ -1,6 +1,6 @@
 """Sums a summary up: worst stages, a verdict for each explainer, and what a suite demanded."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from salcheck.settings import Requirement
-
-WORST_FIRST = ["unchanged", "insensitive", "undefined", "inconclusive", "sensitive"]
-FAILING = {"unchanged", "insensitive"}
+from salcheck.stats.verdicts import FAILING as FAILING
+from salcheck.stats.verdicts import WORST_FIRST as WORST_FIRST
+from salcheck.stats.verdicts import joint_verdict as joint_verdict
 
 
 def worst_stages(summary: pd.DataFrame) -> pd.DataFrame:
@@ -21,16 +21,6 @@ def worst_stages(summary: pd.DataFrame) -> pd.DataFrame:
         _place=summary.groupby(keys, sort=False).ngroup(),
     ).sort_values(["_place", "_rank", "retained"], ascending=[True, True, False], kind="stable")
     return ranked.drop_duplicates("_place")[summary.columns].reset_index(drop=True)
-
-
-def joint_verdict(verdicts: Iterable[object]) -> str | None:
-    """One word for several metrics' verdicts. `sensitive` needs them all."""
-    found = {verdict for verdict in verdicts if isinstance(verdict, str)}
-    if len(found) < 2:
-        return next(iter(found), None)
-    if found & FAILING:
-        return "mixed" if "sensitive" in found else "insensitive"
-    return "inconclusive"
 
 
 def verdicts(summary: pd.DataFrame) -> pd.DataFrame:

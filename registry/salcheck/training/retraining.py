@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from salcheck.contracts import Retraining
-from salcheck.data.columns import Indices, class_indices
+from salcheck.data.columns import Labels, label_array
 from salcheck.data.dataset import Data
 from salcheck.digest import digest
 from salcheck.errors import SalcheckError, located
@@ -20,7 +20,8 @@ from salcheck.model.variants import Variant, VariantMaker
 from salcheck.recipe import Recipe, Training
 from salcheck.seeding import derive, seeded
 from salcheck.sources import code_of
-from salcheck.training.trainer import Behaviour, predictions, train, train_with, trial_training
+from salcheck.training.quality import check_labels, quality
+from salcheck.training.trainer import Behaviour, train, train_with, trial_training
 
 FITTED = 0.95
 
@@ -38,7 +39,8 @@ class Retrained:
     @property
     def fitted(self) -> bool:
         """A checkpoint's labels are unknown, so it is taken at its word."""
-        return bool(self.facts.get("training_accuracy", 1) >= FITTED)
+        reached = self.facts.get("training_accuracy", self.facts.get("training_r2", 1))
+        return bool(reached >= FITTED)
 
 
 @dataclass
@@ -54,7 +56,9 @@ class Retrainer:
     _done: dict[str, Retrained] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        network, training = self.maker.network, self.training
+        runner, training = self.maker.runner, self.training
+        if training.inputs is not None and training.fit is None:
+            runner.task.part("loss", "loss to train on; give a `fit`")
         with located("training"):
             self._checkpoints = [self._read(each) for each in training.checkpoints]
             if training.inputs is None:
@@ -71,8 +75,8 @@ class Retrainer:
                 )
             if data.extras.keys() != self.held_out.extras.keys():
                 raise SalcheckError(f"it needs the extra inputs {list(self.held_out.extras)}.")
-            network.head.check_classes(data.labels, "labels")
-            if len(set(data.labels.tolist())) < 2:
+            check_labels(runner, data, data.labels, "labels")
+            if (data.labels == data.labels[0]).all():
                 raise SalcheckError("all labels are the same, so they cannot be permuted.")
             self._labels = data.labels
 
@@ -93,7 +97,7 @@ class Retrainer:
             return self._trained(f"reseeded {repeat}", self._labels, f"reseeded {repeat}", repeat)
         if self._checkpoints:
             weights = self._checkpoints[repeat]
-            facts = {"model": f"checkpoint {repeat}", **self._held_out_accuracy(weights)}
+            facts = {"model": f"checkpoint {repeat}", **self._held_out_quality(weights)}
             return Retrained(Variant(digest(repeat, weights), repeat, stored=weights), facts)
 
         def random(repeat: int, epochs: int | None) -> Retrained:
@@ -101,7 +105,7 @@ class Retrainer:
             rng = np.random.default_rng(derive(self.seed, "labels", repeat))
             with seeded(self.seed, "labels", repeat):
                 labels = request.relabel(self._labels.copy(), self._data.groups.copy(), rng)
-            labels = class_indices(labels, len(self._labels), "the new labels")
+            labels = label_array(labels, len(self._labels), "the new labels")
             return self._trained(f"random labels {repeat}", labels, "twins", repeat, epochs)
 
         # The first permutation settles the number of epochs for the twin and for all others.
@@ -115,9 +119,9 @@ class Retrainer:
         )
 
     def _trained(
-        self, what: str, labels: Indices, start: str, repeat: int, epochs: int | None = None
+        self, what: str, labels: Labels, start: str, repeat: int, epochs: int | None = None
     ) -> Retrained:
-        network, training = self.maker.network, self.training
+        runner, training = self.maker.runner, self.training
         seed = derive(self.seed, start) >> 1
         recipe = Recipe(
             epochs=training.epochs or epochs,
@@ -126,22 +130,19 @@ class Retrainer:
         )
 
         def make() -> tuple[Weights, Facts]:
-            model = network.materialize(self.maker.draw(self.maker.everything, start))
+            model = runner.materialize(self.maker.draw(self.maker.everything, start))
             facts: Facts = {"model": what, "seed": seed}
             self.on_epoch(what, 0)
             if training.fit is None:
                 facts["epochs"] = train(
-                    model, network.head, self._data, labels, seed, recipe,
+                    model, runner.head, self._data, labels, seed, recipe,
                     lambda epoch: self.on_epoch(what, epoch),
                 )  # fmt: skip
             else:
                 model = train_with(training.fit, model, self._data, labels, seed)
             weights = {name: t.detach().cpu().contiguous() for name, t in tensors_of(model).items()}
-            fit = predictions(
-                network.materialize(network.to_device(weights)), network.head, self._data
-            )
-            facts["training_accuracy"] = float((fit == labels).mean())
-            return weights, facts | self._held_out_accuracy(weights)
+            facts |= self._quality("training", weights, self._data, labels)
+            return weights, facts | self._held_out_quality(weights)
 
         memo = digest(what, labels, epochs)
         if memo not in self._done:
@@ -156,30 +157,32 @@ class Retrainer:
     def _behaviour(self) -> Behaviour:
         maker = self.maker
         return trial_training(
-            lambda: maker.network.materialize(maker.draw(maker.everything, "twins")),
-            maker.network.head, self._data, self.training,
+            lambda: maker.runner.materialize(maker.draw(maker.everything, "twins")),
+            maker.runner.head, self._data, self.training,
         )  # fmt: skip
 
-    def _held_out_accuracy(self, weights: Weights) -> Facts:
-        network, data = self.maker.network, self.held_out
-        if data.labels is None:
+    def _held_out_quality(self, weights: Weights) -> Facts:
+        return self._quality("held_out", weights, self.held_out, self.held_out.labels)
+
+    def _quality(self, which: str, weights: Weights, data: Data, labels: Labels | None) -> Facts:
+        runner = self.maker.runner
+        if labels is None or not runner.task.has("errors"):
             return {}
-        model = network.materialize(network.to_device(weights))
-        found = predictions(model, network.head, data, network.rows)
-        return {"held_out_accuracy": float((found == data.labels).mean())}
+        found = quality(runner.materialize(weights), runner.head, data, labels, rows=runner.rows)
+        return {f"{which}_{found.name}": found.value}
 
     def _read(self, checkpoint: Any) -> Weights:
-        network = self.maker.network
+        runner = self.maker.runner
         if isinstance(checkpoint, nn.Module):
             checkpoint = checkpoint.state_dict()
         if isinstance(checkpoint, Mapping):
-            state = fit_state_dict(checkpoint, network.template)
+            state = fit_state_dict(checkpoint, runner.template)
         elif isinstance(checkpoint, str | Path):
-            state = read_weights(Path(checkpoint), network.template)
+            state = read_weights(Path(checkpoint), runner.template)
         else:
             raise SalcheckError(f"a checkpoint is a file, state dict or model, not {checkpoint!r}.")
         return {
             name: state[name].detach().to("cpu", old.dtype, copy=True)
-            for name, old in network.trained.items()
+            for name, old in runner.trained.items()
             if name in state
         }

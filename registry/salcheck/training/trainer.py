@@ -1,4 +1,4 @@
-"""The built-in trainer: Adam on cross-entropy, with a rate that falls over the last fifth."""
+"""The built-in trainer: Adam on the task's loss, with a rate that falls over the last fifth."""
 
 import math
 from collections.abc import Callable
@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from salcheck.data.columns import Indices
+from salcheck.data.columns import Labels
 from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError
 from salcheck.model.copies import tensors_of, unwrapped
 from salcheck.model.head import Head
+from salcheck.model.trace import tensors_in
 from salcheck.recipe import Recipe, Training
 from salcheck.seeding import derive, seeded
+from salcheck.training.quality import labels_for, output_on, quality
 
 MOST_EPOCHS = 400
 STEADY_SHARE = 0.8
@@ -22,7 +24,7 @@ MEMORIZED = 0.98
 TRIAL_SAMPLES, TRIAL_EPOCHS, TRIAL_SEED = (32, 256), 2, 20_240_229
 
 Behaviour = list[float] | None
-"""How a short training moved some logits. None if it gave no numbers."""
+"""How a short training moved some outputs. None if it gave no numbers."""
 
 
 def recipe_of(training: Training) -> Recipe:
@@ -33,7 +35,7 @@ def train(
     model: nn.Module,
     head: Head,
     data: Data,
-    labels: Indices,
+    labels: Labels,
     seed: int,
     recipe: Recipe,
     on_epoch: Callable[[int], None] = lambda epoch: None,
@@ -42,6 +44,7 @@ def train(
 
     Without `recipe.epochs`, the rate starts to fall once the labels are memorized.
     """
+    loss = head.task.part("loss", "loss to train on")
     optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
     order = np.random.default_rng(derive(seed, "order"))
     # Batches of even size, since batch norm cannot train on a last batch of one.
@@ -53,22 +56,21 @@ def train(
         model.train()
         with torch.enable_grad(), seeded(seed, "epoch", epoch):
             for indices in np.array_split(order.permutation(len(labels)), batches):
-                logits = _logits(model, head, data, indices)
-                wanted = torch.from_numpy(labels[indices]).to(logits.device)
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(logits, wanted).backward()
+                output = output_on(model, head, data, indices)
+                loss(output, labels_for(model, labels[indices])).backward()
                 optimizer.step()
         epoch += 1
         on_epoch(epoch)
         looking = recipe.epochs is None and total == MOST_EPOCHS and epoch % 4 == 0
-        if looking and (predictions(model, head, data) == labels).mean() >= MEMORIZED:
+        if looking and quality(model, head, data, labels).value >= MEMORIZED:
             total = min(total, math.ceil(epoch / STEADY_SHARE))
     model.eval()
     return total
 
 
 def train_with(
-    fit: Callable[..., object], given: nn.Module, data: Data, labels: Indices, seed: int
+    fit: Callable[..., object], given: nn.Module, data: Data, labels: Labels, seed: int
 ) -> nn.Module:
     """What a user's `fit` trained: the model that it returned, or else the one it was given."""
     inputs = data.inputs.for_user()
@@ -95,24 +97,25 @@ def trial_training(
         return None
     short = recipe.model_copy(update={"epochs": min(recipe.epochs or TRIAL_EPOCHS, TRIAL_EPOCHS)})
 
-    def logits(model: nn.Module) -> Tensor:
+    def outputs(model: nn.Module) -> Tensor:
         with torch.no_grad(), seeded("pass"):
-            found = _logits(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
+            output = output_on(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
+        found = next(tensors_in(output))
         return found.reshape(len(found), -1)[:, :16].flatten().double().cpu()
 
     def attempt(count: int, double: bool) -> Tensor:
         few, taught, model = data, labels, fresh().double() if double else fresh()
         if double or count < len(labels):
             chosen = data.inputs.spread(count, TRIAL_SEED)
-            inputs, extras = data.read(chosen)
-            few = Data.of(inputs.double() if double else inputs, extra_inputs=extras)
+            read = data.read(chosen)
+            few = Data.of(read.inputs.double() if double else read.inputs, extra_inputs=read.extras)
             taught = labels[chosen]
-        before = logits(model)
+        before = outputs(model)
         if fit is None:
             train(model, head, few, taught, TRIAL_SEED, short)
         else:
             model = train_with(fit, model, few, taught, TRIAL_SEED)
-        return logits(model) - before
+        return outputs(model) - before
 
     moved = None
     for count in sorted({min(count, len(labels)) for count in (*TRIAL_SAMPLES, len(labels))}):
@@ -134,19 +137,3 @@ def behaves_alike(then: Behaviour, now: Behaviour, tolerance: float = 1e-4) -> b
     if then is None or now is None or len(then) != len(now):
         return False
     return math.dist(then, now) <= tolerance * math.hypot(*then)
-
-
-def predictions(model: nn.Module, head: Head, data: Data, rows: int = 64) -> Indices:
-    """Predicted classes in eval mode; -1 where the logits are not finite."""
-    model.eval()
-    with torch.no_grad(), seeded("pass"):
-        parts = [_logits(model, head, data, indices) for indices in data.inputs.blocks(rows)]
-    logits = torch.cat(parts)
-    return logits.argmax(1).where(logits.isfinite().all(1), -1).cpu().numpy()
-
-
-def _logits(model: nn.Module, head: Head, data: Data, indices: Indices) -> Tensor:
-    like = next(model.parameters())
-    inputs, extras = data.read(indices)
-    placed = {k: v.to(like if v.is_floating_point() else like.device) for k, v in extras.items()}
-    return head(model, inputs.to(like), placed)

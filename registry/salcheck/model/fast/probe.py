@@ -15,7 +15,7 @@ LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2e-2
 
 
 def tune(template: nn.Module, trained: Weights, seen: Observation) -> tuple[FastCopy | None, str]:
-    """The fastest copy that gives the traced logits and gradient, and a line that names it."""
+    """The fastest copy that gives the traced scores and gradient, and a line that names it."""
     if seen.head.keeps_state:
         return None, "plain: the model keeps state"
     cause = ""
@@ -33,12 +33,12 @@ def tune(template: nn.Module, trained: Weights, seen: Observation) -> tuple[Fast
 
 
 def _try(tuned: FastCopy, seen: Observation) -> None:
-    tape, leaf = Tape(), seen.probe.inputs.detach().requires_grad_(seen.gradient is not None)
+    tape, leaf = Tape(), seen.samples.inputs.detach().requires_grad_(seen.gradient is not None)
     with torch.enable_grad():
         for _ in ("record", "replay"):
             with seeded("probe"), tuned.using(TRAINED, tape):
-                logits = seen.head(tuned.model, leaf.clone(), seen.probe.extras)
-            _compare("logits were", logits.detach(), seen.logits, LOGIT_TOLERANCE)
+                logits = seen.head(tuned.model, seen.samples.at(leaf))
+            _compare("scores were", logits.detach(), seen.scores, LOGIT_TOLERANCE)
         if seen.gradient is not None:
             gradient = torch.autograd.grad(blend(logits)[0], leaf)[0]
             _compare("gradient was", gradient, seen.gradient, GRADIENT_TOLERANCE)

@@ -94,6 +94,8 @@ class Origins:
                 return self._slid(step, first, origin, shape)
             if step.name in RECURRENT:
                 return _mixed(origin, -1, step.name) if output == 0 else lost
+            if (inner := self._before_chomp(first, shape)) is not None:
+                return inner
             if step.name == "pad":
                 return _padded(step, origin, first.shape, shape)
         try:
@@ -101,10 +103,19 @@ class Origins:
         except Exception:  # It does not run on made-up values.
             return lost
 
+    def _before_chomp(self, operand: Operand, shape: torch.Size) -> Origin | None:
+        """A causal convolution's output is too long. Cut to its input's length, it lies on that."""
+        maker = self._flow.steps[operand.source[0]] if operand.source else None
+        if maker is None or not maker.convolves or not (inner := maker.operands[0]).source:
+            return None
+        if shape[:2] != operand.shape[:2] or not operand.shape[2:] != shape[2:] == inner.shape[2:]:
+            return None
+        return _mixed(self._known[inner.source[0]][inner.source[1]], 1, "")
+
     def _slid(self, step: Step, operand: Operand, origin: Origin, shape: torch.Size) -> Origin:
         before = operand.shape
         maker = self._flow.steps[operand.source[0]] if operand.source else step
-        if maker.name == "pad" and (inner := maker.operands[0]).source:
+        if maker.name == "pad" and min(_pads(maker)) >= 0 and (inner := maker.operands[0]).source:
             # Padding of which every window sees more than just the padding moves nothing.
             real = torch.nn.functional.pad(inner.noise() * math.nan, _pads(maker))
             if step.run([real, *(o.noise() for o in step.operands[1:])])[0].isnan().all():
@@ -114,8 +125,9 @@ class Origins:
             origin = _mixed(origin, 1 - len(kernel.shape), origin.mixed_by)
         for axis, (old, new) in enumerate(zip(before, shape, strict=True)):
             places = torch.arange(new, dtype=torch.float64)
-            # A causal convolution's surplus lies past the end, where the model cuts it off.
-            if not (step.convolves and new > old and "transpose" not in step.name):
+            if step.convolves and new > old and "transpose" not in step.name:
+                places -= (new - old) / 2  # Its padding reaches past both ends.
+            else:
                 places = (places + 0.5) * old / new - 0.5
             origin = origin if old == new else _resampled(origin, axis, places)
         return origin
@@ -196,16 +208,23 @@ def _mixed(origin: Origin, axis: int, name: str) -> Origin:
 
 
 def _mean(values: Tensor, axis: int) -> Tensor:
-    """Along an axis. If that mixes places over a cell apart, no positions are left at all."""
+    """Along an axis. If that mixes distant places, no positions are left at all."""
     if values.shape[axis] == 1:
         return values
     mean = values.nanmean(axis, keepdim=True)
     centres = mean[~mean.isnan()].round(decimals=3).unique()
     if len(centres) > 1:
         tolerance = (centres[-1] - centres[0]) * max(1.01 / (len(centres) - 1), 0.1)
-        if not ((values - mean).abs() > tolerance).any():
+        gaps = (values - mean).abs().nan_to_num()
+        if not (gaps > tolerance).any():
             return compact(mean)
+        if gaps.median() <= tolerance:  # They differ at a border: the smoothest part decides.
+            return compact(min(values.split(1, axis), key=_roughness))
     return mean.nanmean().reshape([1] * mean.ndim)
+
+
+def _roughness(values: Tensor) -> float:
+    return sum(float(values.diff(dim=axis).abs().nansum()) for axis in range(values.ndim))
 
 
 def _pads(step: Step) -> list[int]:

@@ -37,6 +37,15 @@ class Tap:
         visit = partial(_Followed.of, self.then, visit) if self.then else visit
         return modules[self.module].register_forward_hook(partial(_on_output, visit))
 
+    def keep(self, modules: dict[str, nn.Module], kept: dict[str, Tensor]) -> RemovableHandle:
+        """Put the values into `kept`, ready for a backward pass."""
+
+        def visit(tensor: Tensor) -> Tensor:
+            kept[self.name] = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+            return kept[self.name].clone()  # The model is free to edit this copy in place.
+
+        return self.attach(modules, visit)
+
     def give_module(self, model: nn.Module) -> None:
         """Make `name` a module of a copy of the model, for libraries that hook one."""
         modules = dict(model.named_modules())

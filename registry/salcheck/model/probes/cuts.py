@@ -7,15 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from salcheck.data.samples import Samples
 from salcheck.errors import NotApplicable
 from salcheck.model.flow import Flow, Step
 from salcheck.model.places.origins import Origins
-from salcheck.model.probes.observation import Observation, Probe
+from salcheck.model.probes.observation import Observation, blend
 from salcheck.model.probes.slopes import Slopes
 
 # The share of the gradient that may be missing.
 TOLERANCE = 0.01
+# The same for a sum over POINTS on a line, which is far less exact.
+INCOMPLETE, POINTS = 0.15, 32
 MOST_ROUNDS, MOST_NAMED = 4, 32
+_NUMBERS = ("item", "__float__")
+_ROUNDING = ("round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "floordiv", "floor_divide")
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,9 @@ class Cut:
     def refusal(self) -> NotApplicable:
         return NotApplicable(f"the gradient is not the model's true slope: {self.cause}.")
 
-    def guard(self, logits: Tensor, inputs: Tensor) -> Tensor:
-        """The same logits. Asking for their gradient at the inputs skips the plugin."""
-        return logits + _Guard.apply(inputs, self) if inputs.requires_grad else logits
+    def guard(self, scores: Tensor, inputs: Tensor) -> Tensor:
+        """The same scores. Asking for their gradient at the inputs skips the plugin."""
+        return scores + _Guard.apply(inputs, self) if inputs.requires_grad else scores
 
 
 class _Guard(torch.autograd.Function):
@@ -47,17 +52,22 @@ class _Guard(torch.autograd.Function):
 
 
 def find_cut(
-    seen: Observation, origins: Origins, slopes: Slopes, samples: Probe, names: Sequence[str] | None
+    seen: Observation, origins: Origins, slopes: Slopes, probe: Samples, names: Sequence[str] | None
 ) -> Cut | None:
     """`names` are those of a table's columns."""
     if seen.refuses_gradients:
         return Cut(f"the model fails on an input that has one ({seen.refuses_gradients})")
-    dropped = _dropped(seen, slopes)
-    elements = _cast(seen.flow, origins, samples.inputs[0])
+    flow, dropped = seen.flow, _dropped(seen, slopes, probe)
+    elements = _cast(flow, origins, probe.inputs[0])
     if elements is None and dropped is None and seen.gradient is not None:
         flat = seen.gradient[0] == 0
-        if flat.any() and any(_has_steps(seen.flow, index) for index in seen.flow.path):
-            elements = _stepped(slopes, samples, flat)
+        rounding = [index for index in flow.path if _rounds(flow.steps[index])]
+        if flat.any() and (rounding or any(flow.steps[index].is_discrete for index in flow.path)):
+            elements = _stepped(slopes, seen.samples[:1], probe.inputs[1:], flat)
+        suspects = rounding + [i for i in flow.from_input if flow.steps[i].name in _NUMBERS]
+        if elements is None and suspects and _is_incomplete(slopes, seen.samples[:1], probe.inputs):
+            what = "rounds a value" if rounding else "turns a value into a Python number"
+            return Cut(f"{_place(flow.steps[suspects[0]])} {what}", tuple(suspects))
     if elements is None:
         return dropped
     where = f"{int(elements.sum()):,} of a sample's {elements.numel():,} values"
@@ -69,19 +79,20 @@ def find_cut(
     return Cut(cause, dropped.steps if dropped else (), elements)
 
 
-def _dropped(seen: Observation, slopes: Slopes) -> Cut | None:
+def _dropped(seen: Observation, slopes: Slopes, probe: Samples) -> Cut | None:
     """By `no_grad`, `detach` or NumPy. Some cuts are harmless, like that of a softmax's maximum."""
-    flow = seen.flow
-    steps = [index for index in flow.path if _drops_gradient(flow.steps[index])]
+    flow, steps = seen.flow, seen.flow.drops_gradients
     if outside := sorted(flow.reentries & flow.live):
         where = _place(flow.steps[outside[0]])
         return Cut(f"{where} reads values that were computed outside torch", tuple(outside))
     if not steps:
         return None
     try:
-        whole = replace(slopes, uncut=True)(seen.probe)[1][0]
-        found = torch.zeros_like(whole) if seen.gradient is None else seen.gradient[0]
-        if (whole - found).norm() <= TOLERANCE * whole.norm():
+        probe = seen.with_targets(probe)
+        whole, found = (
+            replace(slopes, uncut=uncut)(probe)[1].flatten(1) for uncut in (True, False)
+        )
+        if ((whole - found).norm(dim=1) <= TOLERANCE * whole.norm(dim=1)).all():
             return None
     except Exception:  # It fails inside a function with a hand-written gradient, which is no cut.
         ordinary = (step for step in map(flow.steps.__getitem__, flow.path) if step.is_ordinary)
@@ -96,11 +107,6 @@ def _dropped(seen: Observation, slopes: Slopes) -> Cut | None:
 
 def _place(step: Step) -> str:
     return f"the module {step.caller!r}" if step.caller else "the model's forward"
-
-
-def _drops_gradient(step: Step) -> bool:
-    real = step.dtype is not None and (step.dtype.is_floating_point or step.dtype.is_complex)
-    return real and not step.passes_gradient and any(o.has_gradient for o in step.operands)
 
 
 def _cast(flow: Flow, origins: Origins, sample: Tensor) -> Tensor | None:
@@ -127,28 +133,33 @@ def _truncates(step: Step) -> bool:
     return bool((step.run([values])[0] - values).abs().max() <= 1)
 
 
-def _has_steps(flow: Flow, index: int) -> bool:
-    """Whether it gives whole numbers or booleans, or rounds the input."""
-    step = flow.steps[index]
-    if step.dtype is None or not (step.dtype.is_floating_point or step.dtype.is_complex):
-        return True
-    if step.reads_indices or step.slides or not flow.precedes_weights(index):
-        return False
-    values = [50 * operand.noise().abs() for operand in step.operands]
-    before, after = (step.run([each + shift for each in values])[0] for shift in (0, 1e-3))
-    return bool((before == after).float().mean() > 0.9)
+def _rounds(step: Step) -> bool:
+    """Whether it is flat nearly everywhere."""
+    return _truncates(step) or step.name.strip("_") in _ROUNDING
 
 
-def _stepped(slopes: Slopes, samples: Probe, flat: Tensor) -> Tensor | None:
+def _is_incomplete(slopes: Slopes, sample: Samples, inputs: Tensor) -> bool:
+    """Along a line to another sample, a true slope adds up to the change of the score."""
+    missed = moved = 0.0
+    for end in inputs[1:4]:
+        line = torch.cat([sample.inputs.lerp(end, k / POINTS) for k in range(POINTS + 1)])
+        scores, gradients = slopes(sample.at(line))
+        rises = (gradients * (end - sample.inputs)).flatten(1).sum(1)
+        changes = blend(scores).diff()
+        missed += abs(float(changes.sum() - torch.trapezoid(rises) / POINTS))
+        moved += float(changes.abs().sum())
+    return missed > INCOMPLETE * moved
+
+
+def _stepped(slopes: Slopes, sample: Samples, others: Tensor, flat: Tensor) -> Tensor | None:
     """Of the `flat` values, those that have no slope anywhere, and yet move the output."""
-    first, others = samples.inputs[:1], samples.inputs[1:]
+    first = sample.inputs
     others = torch.cat([others, (first + others[:2]) / 2])
 
     def trial(replaced: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = torch.cat([first, values.where(replaced, first)])
-        logits, gradient = slopes(samples[[0] * len(inputs)].at(inputs))
-        gaps = (logits[1:] - logits[0]).abs().amax(1)
-        return gaps > 1e-4 * logits[0].abs().max(), (gradient == 0).all(0)
+        scores, gradient = slopes(sample.at(torch.cat([first, values.where(replaced, first)])))
+        gaps = (scores[1:] - scores[0]).abs().amax(1)
+        return gaps > 1e-4 * scores[0].abs().max(), (gradient == 0).all(0)
 
     for _ in range(MOST_ROUNDS):
         if not flat.any():
@@ -157,7 +168,9 @@ def _stepped(slopes: Slopes, samples: Probe, flat: Tensor) -> Tensor | None:
         if not moved.any():
             return None
         if still_flat[flat].all():  # A clamp is flat on both sides too, but not in between.
-            between = torch.cat([first.lerp(others[moved][:1], k / 32) for k in range(1, 32)])
+            between = torch.cat(
+                [first.lerp(others[moved][:1], k / POINTS) for k in range(1, POINTS)]
+            )
             if (still_flat := trial(flat, between)[1])[flat].all():
                 break
         flat = flat & still_flat

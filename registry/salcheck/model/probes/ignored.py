@@ -1,7 +1,7 @@
 """Finds the positions that a model ignores, such as masked padding or a border that it crops.
 
 A zero gradient only makes a position a suspect, since a ReLU or a max pooling gives one too. It is
-ignored if large changes to it leave the logits as they are, with trained and with redrawn weights.
+ignored if large changes to it leave the scores as they are, with trained and with redrawn weights.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from salcheck.data.samples import Samples
 from salcheck.model.copies import TRAINED, Weights
+from salcheck.model.devices import is_out_of_memory
 from salcheck.model.probes.cuts import Cut
-from salcheck.model.probes.observation import Observation, Probe
+from salcheck.model.probes.observation import Observation, jittered
 from salcheck.model.probes.slopes import Slopes
 
 MOST_ROUNDS = 32
@@ -22,7 +24,7 @@ LOUDNESS = 10
 
 
 class Ignored:
-    """With extra inputs, or a mask that the model makes from its input, each sample is tried."""
+    """Each sample is tried if it has extra inputs, a region, or a mask that the model makes."""
 
     def __init__(
         self,
@@ -40,51 +42,60 @@ class Ignored:
             flow.steps[index].dtype == torch.bool and flow.precedes_weights(index)
             for index in flow.path
         )
-        self.differ_by_sample = self._masks_itself or bool(seen.probe.extras)
+        task = seen.head.task
+        has_places = task.has("region") or (task.has("targets") and not task.has("scores"))
+        self._differ_by_sample = self._masks_itself or bool(seen.samples.extras) or has_places
         self._always: Tensor | None = None
-        if not self.differ_by_sample and (cut or seen.gradient is not None):
-            gradient = None if cut or seen.gradient is None else seen.gradient[:1]
-            self._always = self._search(seen.probe[:1], gradient)
+        if not self._differ_by_sample and (cut or self._has_flat_positions(seen.gradient)):
+            # What a sample switches off, as by a factor of 0, is not ignored in all of them.
+            first = seen.samples[:1]
+            nearby = jittered(first.inputs)
+            if self._categories is not None:
+                nearby = first.inputs.where(self._categories, nearby)
+            self._always = self._search(first.at(nearby))
 
-    def valid(self, probe: Probe) -> Tensor | None:
+    def valid(self, samples: Samples) -> Tensor | None:
         """The positions that count, shaped like the maps. None if all do."""
-        ignored = self._search(probe, None) if self.differ_by_sample else self._always
-        return None if ignored is None else ~ignored.expand(len(probe), *ignored.shape[1:])
+        ignored = self._search(samples) if self._differ_by_sample else self._always
+        return None if ignored is None else ~ignored.expand(len(samples), *ignored.shape[1:])
+
+    def _has_flat_positions(self, gradient: Tensor | None) -> bool:
+        return gradient is not None and bool(self._everywhere(gradient[:1] == 0).any())
 
     @cached_property
     def _redrawn(self) -> Weights:
         return self._redraw()
 
-    def _search(self, probe: Probe, gradient: Tensor | None) -> Tensor | None:
+    def _search(self, samples: Samples) -> Tensor | None:
         try:
-            flat = self._everywhere((self._slopes(probe)[1] if gradient is None else gradient) == 0)
+            flat = self._everywhere(self._slopes(samples)[1] == 0)
             if self._categories is not None:
                 flat &= ~self._everywhere(self._categories[None])
-            padding = self._padding(probe, flat) if self._masks_itself and flat.any() else None
+            padding = self._padding(samples, flat) if self._masks_itself and flat.any() else None
             flat = flat if padding is None else flat & ~padding
-            flat = self._confirmed(probe, flat, TRAINED) if flat.any() else flat
-            flat = self._confirmed(probe, flat, self._redrawn) if flat.any() else flat
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            flat = self._confirmed(samples, flat, TRAINED) if flat.any() else flat
+            flat = self._confirmed(samples, flat, self._redrawn) if flat.any() else flat
+        except Exception as error:
+            if is_out_of_memory(error):
                 raise
             return None  # It has no gradient, or refuses such values: nothing is proven.
         ignored = flat if padding is None else flat | padding
         ignored[ignored.flatten(1).all(1)] = False
         return ignored if ignored.any() else None
 
-    def _padding(self, probe: Probe, flat: Tensor) -> Tensor:
+    def _padding(self, samples: Samples, flat: Tensor) -> Tensor:
         """A model that masks a padding value stops doing so when that value is changed."""
-        flat = flat & self._everywhere(self._slopes(probe, self._redrawn)[1] == 0)
-        for row, sample in enumerate(probe.inputs.split(1)):
+        flat = flat & self._everywhere(self._slopes(samples, self._redrawn)[1] == 0)
+        for row, sample in enumerate(samples.inputs.split(1)):
             values = sample[self._spread(flat[row : row + 1], sample)]
             if len(values):
                 flat[row] &= self._everywhere(sample == values.cpu().mode().values.item())[0]
         return flat
 
-    def _confirmed(self, probe: Probe, suspects: Tensor, weights: Weights) -> Tensor:
+    def _confirmed(self, samples: Samples, suspects: Tensor, weights: Weights) -> Tensor:
         """A suspect that gets a gradient once it is changed is cleared. The rest try again."""
-        inputs, rows = probe.inputs, [-1, *[1] * (suspects.ndim - 1)]
-        logits, gradient = self._slopes(probe, weights)
+        inputs, rows = samples.inputs, [-1, *[1] * (suspects.ndim - 1)]
+        scores, gradient = self._slopes(samples, weights)
         suspects = suspects & self._everywhere(gradient == 0)
         generator = torch.Generator().manual_seed(0)
         spread = inputs.flatten(1).std(1).nan_to_num().view(-1, *[1] * (inputs.ndim - 1))
@@ -98,8 +109,8 @@ class Ignored:
                 break
             change = -change
             changed = inputs + change * self._spread(suspects, inputs)
-            found, gradient = self._slopes(probe.at(changed), weights)
-            quiet = (found - logits).abs().amax(1) <= 1e-6 * logits.abs().amax(1)
+            found, gradient = self._slopes(samples.at(changed), weights)
+            quiet = (found - scores).abs().amax(1) <= 1e-6 * scores.abs().amax(1)
             left = suspects & self._everywhere(gradient == 0)
             is_stuck = ~quiet & (left == suspects).flatten(1).all(1)
             suspects = left & ~is_stuck.view(rows)

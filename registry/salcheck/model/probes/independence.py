@@ -7,88 +7,96 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from salcheck.data.samples import Samples
 from salcheck.errors import SalcheckError
 from salcheck.model.copies import ModelCopy
 from salcheck.model.head import Head
-from salcheck.model.probes.observation import Observation, Probe, model_blamed
+from salcheck.model.probes.observation import Observation, model_blamed
+from salcheck.model.probes.task_choice import Request
 from salcheck.seeding import seeded
 from salcheck.state import loose_tensors
 
-# As a share of the largest logit: what another batch size may change by rounding alone.
+# As a share of the largest score: what another batch size may change by rounding alone.
 ROUNDING, COARSE_ROUNDING = 1e-4, 3e-2
-_ALONE, _DOUBLED = [[0], [1]], [[0, 0], [1, 1]]
 
 
 def observe(
-    fresh: Callable[[], ModelCopy], samples: Probe, selector: int | str | None, most_rows: int
+    fresh: Callable[[], ModelCopy], probe: Samples, request: Request, most_rows: int
 ) -> tuple[Observation, list[str]]:
     """A pass whose head calls the model rightly, and what had to be done for that, in words."""
     notes: list[str] = []
 
     def alone(cause: str) -> Observation:
-        seen = Observation(fresh(), samples[:1], selector)
+        seen = Observation(fresh(), probe[:1], request)
         seen.head = replace(seen.head, alone=True)
         notes.append(f"The model {cause}, so it is run on one sample at a time.")
         return seen
 
     try:
-        seen = Observation(fresh(), samples[: min(2, most_rows)], selector)
+        seen = Observation(fresh(), probe[: min(2, most_rows)], request)
     except SalcheckError as error:
         try:
             seen = alone("does not take a batch")
         except SalcheckError:
             raise error from error.__cause__
-    if _is_independent(seen):
+    together = probe[:most_rows]
+    if _is_independent(seen, together):
         return seen, notes
     keeps_state = _keeps_state(seen, fresh)
-    head = replace(seen.head, keeps_state=keeps_state)
-    seen.head, seen.classifier = head, fresh()
+    seen.head, seen.copy = replace(seen.head, keeps_state=keeps_state), fresh()
     if keeps_state:
         notes.append("The model keeps state between calls, so each call starts afresh.")
         _refuse_lasting_state(seen)
-    if len(seen.probe) > 1 and not _is_independent(seen):
-        together = samples[:most_rows]
+    if len(seen.samples) > 1 and not _is_independent(seen, together):
         if _alone_is_another_shape(seen):
             seen = alone("does not take a batch")
         else:
             _refuse_other_predictions(seen, together)
             seen = alone("mixes the samples of a batch")
-        seen.head, seen.classifier = replace(seen.head, keeps_state=keeps_state), fresh()
+        seen.head, seen.copy = replace(seen.head, keeps_state=keeps_state), fresh()
     return seen, notes
 
 
-def _logits(head: Head, model: nn.Module, probe: Probe) -> Tensor:
-    with model_blamed(probe), seeded("probe"):
-        return head(model, probe.inputs.clone(), probe.extras)
+def _scores(head: Head, model: nn.Module, samples: Samples) -> Tensor:
+    with model_blamed(samples), seeded("probe"):
+        return head(model, samples)
 
 
 def _agree(seen: Observation, found: Tensor, wanted: Tensor) -> bool:
     halved = any(step.dtype in (torch.float16, torch.bfloat16) for step in seen.flow.steps)
     rounding = COARSE_ROUNDING if halved or wanted.is_cuda else ROUNDING
     return found.shape == wanted.shape and bool(
-        (found - wanted).abs().max() <= rounding * wanted.abs().max()
+        (found - wanted).abs().max() <= rounding * max(wanted.abs().max(), seen.size)
     )
 
 
-def _is_independent(seen: Observation) -> bool:
-    """One sample must have no gradient at the other, and each must give the same alone."""
-    model, probe = seen.classifier.model, seen.probe
-    if seen.gradient is not None and seen.gradient[1:].nan_to_num().any():
+def _is_independent(seen: Observation, others: Samples) -> bool:
+    """One sample must have no gradient at another, and each must give the same alone."""
+    if seen.gradient_crosses:
         return False
+    model, samples, together = seen.copy.model, seen.samples, seen.scores
     buffers = [buffer.clone() for buffer in model.buffers()]
-    # Random draws depend on the batch, and some models fail on a batch of one.
-    for batches in [[[0, 1][: len(probe)]]] if seen.trace.is_random else [_ALONE, _DOUBLED]:
+    if seen.trace.is_random:  # Its draws depend on the batch, so only the same one can agree.
+        batches = [[list(range(len(samples)))]]
+    else:
+        # Through a number such as the longest length, samples may mix in only some batches.
+        if len(samples) > 1 and (seen.trace.branches_on_data or seen.flow.drops_gradients):
+            with suppress(SalcheckError):
+                samples = seen.with_targets(others)
+                together = _scores(seen.head, model, samples)
+        # Some models fail on a batch of one.
+        batches = [[[row] * copies for row in range(len(together))] for copies in (1, 2)]
+    for alone in batches:
         with suppress(SalcheckError):
-            return all(
-                _agree(seen, _logits(seen.head, model, probe[rows]), seen.logits[rows])
-                for rows in batches[: len(probe)]
-            ) and _same(buffers, list(model.buffers()))
+            found = ((_scores(seen.head, model, samples[rows]), together[rows]) for rows in alone)
+            agree = all(_agree(seen, *pair) for pair in found)
+            return agree and _same(buffers, list(model.buffers()))
     return False
 
 
 def _same(before: list[Tensor], after: list[Tensor]) -> bool:
     return len(before) == len(after) and all(
-        a.shape == b.shape and (a.equal(b) or bool(a.isnan().any()))
+        a.is_sparse or (a.shape == b.shape and (a.equal(b) or bool(a.isnan().any())))
         for a, b in zip(before, after, strict=True)
     )
 
@@ -96,10 +104,10 @@ def _same(before: list[Tensor], after: list[Tensor]) -> bool:
 def _keeps_state(seen: Observation, fresh: Callable[[], ModelCopy]) -> bool:
     model = fresh().model
     try:
-        first = _logits(seen.head, model, seen.probe)
+        first = _scores(seen.head, model, seen.samples)
         buffers = [buffer.clone() for buffer in model.buffers()]
-        _logits(seen.head, model, seen.probe.at(seen.probe.inputs.flip(0)))
-        second = _logits(seen.head, model, seen.probe)
+        _scores(seen.head, model, seen.samples.at(seen.samples.inputs.flip(0)))
+        second = _scores(seen.head, model, seen.samples)
     except SalcheckError:
         return True
     if _agree(seen, second, first) and _same(buffers, list(model.buffers())):
@@ -116,7 +124,7 @@ def _keeps_state(seen: Observation, fresh: Callable[[], ModelCopy]) -> bool:
 
 def _refuse_lasting_state(seen: Observation) -> None:
     for _ in range(2):
-        if not _agree(seen, _logits(seen.head, seen.classifier.model, seen.probe), seen.logits):
+        if not _agree(seen, _scores(seen.head, seen.copy.model, seen.samples), seen.scores):
             raise SalcheckError(
                 "model: it gives another output when it is called again on the same samples, so"
                 " its maps could not be compared. It keeps state outside its modules, or draws"
@@ -127,14 +135,14 @@ def _refuse_lasting_state(seen: Observation) -> None:
 def _alone_is_another_shape(seen: Observation) -> bool:
     """A model that takes one sample may run on two, and return as many classes."""
     try:
-        return len(_logits(seen.head, seen.classifier.model, seen.probe[:1])) != 1
+        return len(_scores(seen.head, seen.copy.model, seen.samples[:1])) != 1
     except SalcheckError:
         return False
 
 
-def _refuse_other_predictions(seen: Observation, samples: Probe) -> None:
+def _refuse_other_predictions(seen: Observation, samples: Samples) -> None:
     """Running alone stands for a model that mixes samples only if it then predicts the same."""
-    model, cause = seen.classifier.model, "a sample's output depends on the others in its batch"
+    model, cause = seen.copy.model, "a sample's output depends on the others in its batch"
     culprits = [
         name
         for name, module in model.named_modules()
@@ -142,12 +150,17 @@ def _refuse_other_predictions(seen: Observation, samples: Probe) -> None:
         and (module.training or module.running_mean is None)
     ]
     cause += f" ({culprits[0]!r} uses the batch's statistics)" if culprits else ""
-    together = _logits(seen.head, model, samples)
+    samples = seen.with_targets(samples)
+    together = _scores(seen.head, model, samples)
     try:
-        apart = _logits(replace(seen.head, alone=True), model, samples)
+        apart = _scores(replace(seen.head, alone=True), model, samples)
     except SalcheckError as error:
         raise SalcheckError(f"model: {cause}, and it fails on a sample alone.") from error
-    if not together.argmax(1).equal(apart.argmax(1)) or _agree(seen, apart, apart.roll(1, 0)):
+    if together.shape[1] > 1:
+        alike = together.argmax(1).equal(apart.argmax(1))
+    else:
+        alike = bool((together - apart).std() <= 0.1 * together.std())
+    if not alike or _agree(seen, apart, apart.roll(1, 0)):
         raise SalcheckError(
             f"model: {cause}, and alone it predicts otherwise. Make it treat each sample by"
             " itself, or set batch_size = 1 to explain what it does with one sample."

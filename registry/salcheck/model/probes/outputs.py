@@ -1,4 +1,4 @@
-"""Finds the class scores in whatever a model returns, and what kind of number they are."""
+"""Finds what a task reads in whatever a model returns, and what kind of number that is."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,73 +7,66 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from salcheck.errors import SalcheckError, suggest
+from salcheck.errors import NotApplicable, SalcheckError, suggest
 from salcheck.model.flow import Flow
 from salcheck.model.head import SQUASHES, Head, select
+from salcheck.model.task import Task
 from salcheck.model.trace import Trace
 
-_OUT_OF_REACH = "{}, as the logits behind them could not be reached"
+OUT_OF_REACH = "{}, as the logits behind them could not be reached"
 
 
-def find_scores(
-    output: Any, rows: int, selector: int | str | None
-) -> tuple[Tensor, int | str | None]:
-    """The scores in a model's output, and their key."""
-    if selector is None and not isinstance(output, Tensor):
-        selector = _only_candidate(output, rows)
+def find_head(trace: Trace, task: Task, selector: int | str | None) -> tuple[Head, Any]:
+    """The head for a traced pass, and what it reads there. `NotApplicable` if nothing fits."""
     try:
-        scores = select(output, selector)
+        output = select(trace.output, selector)
     except (LookupError, AttributeError, TypeError):
-        known = map(repr, _parts(output))
+        known = map(repr, parts_of(trace.output))
         raise SalcheckError(
             f"output: the model's output has no {selector!r}. {suggest(selector, known)}"
         ) from None
-    if not _could_be_logits(scores, rows):
-        seen = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else repr(scores)[:60]
-        raise SalcheckError(
-            f"model: for {rows} samples it returned {seen}, not class scores (samples, classes)."
-        )
-    if not scores.isfinite().all():
+    head = Head(task, trace.argument, selector, explained=f"the score of {task.plugin.label}")
+    if not task.has("accepts"):
+        return head, output
+    if selector is None and not isinstance(output, Tensor):
+        selector = _only_candidate(output, task, trace.inputs)
+        output = select(output, selector)
+    if (values := _accepted(output, task, trace.inputs)) is None:
+        raise NotApplicable("")
+    if not values.isfinite().all():
         raise SalcheckError("model: its output holds NaN or infinity. Check weights and inputs.")
-    return scores, selector
+    head = replace(head, selector=selector, shape=tuple(values.shape[1:]))
+    if not task.traits.logits:
+        return head, output
+    is_bare = task.traits.shows_all and output is trace.output and output.shape == values.shape
+    is_bare &= values.shape[1] > 1 and output.element_size() > 2 and trace.argument is None
+    return _unsquashed(trace, replace(head, is_bare=is_bare), output, values.detach().float())
 
 
-def find_head(
-    trace: Trace, flow: Flow, output: Tensor, selector: int | str | None
-) -> tuple[Head, Tensor]:
-    """The head for this output of a traced pass, and the tensor that it explains."""
-    scores = output.detach().reshape(len(trace.inputs), -1).float()
-    width, rounding = scores.shape[1], max(1e-5, 2 * torch.finfo(output.dtype).eps)
-    sums = [((p.sum(1) - 1).abs() < 10 * rounding).all() for p in (scores, scores.exp())]
-    squashes = [index for index, op in enumerate(trace.ops) if op.name in SQUASHES]
-    last = max(flow.live.intersection(squashes), default=None)
-    if last is not None and (before := trace.ops[last].inputs[0]).numel() == scores.numel():
-        z = before.detach().reshape(scores.shape).float()
-        forms = z.softmax(1), z.log_softmax(1), z.sigmoid(), nn.functional.logsigmoid(z)
-        if any(torch.allclose(scores, form, rtol=1e-3, atol=rounding) for form in forms):
-            explained, count = "logits, before the final softmax or sigmoid", squashes[::-1]
-            independent = width == 1 or not any(sums)
-            return Head(
-                selector, count.index(last) + 1, width, explained, False, independent
-            ), before
-    is_bare = selector is None and output.ndim == 2 and width > 1 and output.element_size() > 2
-    head = Head(selector, 0, width, "logits", is_bare, width == 1)
-    if width > 1 and sums[1]:
-        head = replace(head, explained=_OUT_OF_REACH.format("log-probabilities"))
-    elif width > 1 and sums[0] and (scores >= 0).all():
-        head = as_probabilities(head)
-    elif _ends_in_squashes(flow):
-        bounded = bool(((scores >= 0) & (scores <= 1)).all())
-        explained = _OUT_OF_REACH.format("post-processed probabilities")
-        head = replace(head, explained=explained, is_probability=bounded)
-    return head, output
+def _unsquashed(trace: Trace, head: Head, output: Tensor, values: Tensor) -> tuple[Head, Tensor]:
+    rounding = max(1e-5, 2 * torch.finfo(output.dtype).eps)
+    squashes = [op for op in trace.ops if op.name in SQUASHES]
+    for count, op in enumerate(reversed(squashes), 1):
+        if (before := op.inputs[0]).numel() == values.numel():
+            z = before.detach().reshape(values.shape).float()
+            forms = z.softmax(1), z.log_softmax(1), z.sigmoid(), nn.functional.logsigmoid(z)
+            for form, kind in zip(forms, ("softmax", "softmax", "sigmoid", "sigmoid"), strict=True):
+                if torch.allclose(values, form, rtol=1e-3, atol=rounding):
+                    explained = f"logits, before the final {kind}"
+                    return replace(head, squash=count, explained=explained, is_bare=False), before
+    sums = [((p.sum(1) - 1).abs() < 10 * rounding).all() for p in (values, values.exp())]
+    if values.shape[1] > 1 and sums[0] and (values >= 0).all():
+        return as_probabilities(head), output
+    logs = values.shape[1] > 1 and sums[1]
+    explained = OUT_OF_REACH.format("log-probabilities") if logs else "logits"
+    return replace(head, explained=explained), output
 
 
-def as_probabilities(head: Head) -> Head:
-    return replace(head, explained=_OUT_OF_REACH.format("probabilities"), is_probability=True)
+def as_probabilities(head: Head, kind: str = "probabilities") -> Head:
+    return replace(head, explained=OUT_OF_REACH.format(kind), is_probability=True)
 
 
-def _ends_in_squashes(flow: Flow) -> bool:
+def ends_in_squashes(flow: Flow) -> bool:
     """Whether every way back from the output meets a softmax or sigmoid before any weights."""
     waiting, met = set(flow.path[-1:]), False
     for index in reversed(flow.path):
@@ -87,7 +80,7 @@ def _ends_in_squashes(flow: Flow) -> bool:
     return met
 
 
-def _parts(output: Any) -> dict[int | str, Any]:
+def parts_of(output: Any) -> dict[int | str, Any]:
     if isinstance(output, Mapping):
         return dict(output)
     if hasattr(output, "_fields"):
@@ -97,30 +90,39 @@ def _parts(output: Any) -> dict[int | str, Any]:
     return dict(getattr(output, "__dict__", {}))
 
 
-def _could_be_logits(value: Any, rows: int) -> bool:
+def _accepted(value: Any, task: Task, inputs: Tensor) -> Tensor | None:
+    """With the samples first, and a vector for each as `[N, K]` however it was squeezed."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
-        return False
-    if value.ndim < 2:
-        return rows in (1, value.numel())
-    return len(value) == rows and sum(size > 1 for size in value.shape[1:]) <= 1
+        return None
+    rows = len(inputs)
+    if not (rows in (1, value.numel()) if value.ndim < 2 else len(value) == rows):
+        return None
+    if sum(size > 1 for size in value.shape[1:]) <= 1:
+        for values in (value.reshape(rows, -1), value):
+            if task.parts.accepts(values, inputs):
+                return values
+    return value if task.parts.accepts(value, inputs) else None
 
 
-def _only_candidate(output: Any, rows: int) -> int | str:
-    parts = _parts(output)
-    if "logits" in parts or hasattr(output, "logits"):
-        return "logits"
-    fitting = [key for key, value in parts.items() if _could_be_logits(value, rows)]
-    if len(fitting) == 1:
-        return fitting[0]
-    listed = ", ".join(
-        f"{key!r} {tuple(value.shape)}" for key, value in parts.items() if isinstance(value, Tensor)
-    )
-    if not fitting:
+def _only_candidate(output: Any, task: Task, inputs: Tensor) -> int | str:
+    parts = parts_of(output)
+    for key in task.traits.keys:
+        if key in parts or (not isinstance(output, Mapping) and hasattr(output, key)):
+            return key
+    fitting = [key for key, part in parts.items() if _accepted(part, task, inputs) is not None]
+    if len(fitting) > 1:
         raise SalcheckError(
-            f"model: it returned {type(output).__name__} with no class scores in it"
-            f" ({listed or 'no tensors'}). Is it a classifier?"
+            f"model: its output is ambiguous: it holds {described(output)}. Say which part to"
+            f" explain, as in output={fitting[0]!r}."
         )
-    raise SalcheckError(
-        f"model: its output is ambiguous: it holds {listed}. Say which are the logits, as in"
-        f" output={fitting[0]!r}."
-    )
+    if not fitting:
+        raise NotApplicable("")
+    return fitting[0]
+
+
+def described(output: Any) -> str:
+    if isinstance(output, Tensor):
+        return f"a tensor of shape {tuple(output.shape)}"
+    parts = parts_of(output).items()
+    shapes = [f"{key!r} {tuple(part.shape)}" for key, part in parts if isinstance(part, Tensor)]
+    return ", ".join(shapes) or f"a {type(output).__name__} with no tensor in it"

@@ -1,6 +1,6 @@
-"""Logits with their gradient at the input, for experiments on the model."""
+"""Scores with their gradient at the input, for experiments on the model."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from salcheck.data.samples import Samples
 from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.head import Head
-from salcheck.model.probes.observation import Probe, blend
+from salcheck.model.places.taps import Tap
+from salcheck.model.probes.observation import blend
 from salcheck.model.trace import EXPORTS, operation_name
 from salcheck.seeding import seeded
 
@@ -19,24 +21,38 @@ from salcheck.seeding import seeded
 class Slopes:
     """With `uncut`, the gradient also flows through `no_grad` and `detach`."""
 
-    classifier: ModelCopy
+    copy: ModelCopy
     head: Head
     rows: int
     uncut: bool = False
 
-    def __call__(self, probe: Probe, weights: Weights = TRAINED) -> tuple[Tensor, Tensor]:
-        self.classifier.install(weights)
-        parts = [self._pass(probe[at : at + self.rows]) for at in range(0, len(probe), self.rows)]
-        logits, gradients = zip(*parts, strict=True)
-        return torch.cat(logits), torch.cat(gradients)
+    def __call__(self, samples: Samples, weights: Weights = TRAINED) -> tuple[Tensor, Tensor]:
+        self.copy.install(weights)
+        starts = range(0, len(samples), self.rows)
+        parts = [self._pass(samples[start : start + self.rows]) for start in starts]
+        scores, gradients = zip(*parts, strict=True)
+        return torch.cat(scores), torch.cat(gradients)
 
-    def _pass(self, probe: Probe) -> tuple[Tensor, Tensor]:
-        leaf = probe.inputs.detach().requires_grad_()
+    def at(self, taps: list[Tap], samples: Samples, weights: Weights) -> list[Tensor | None]:
+        """The gradients at some layers."""
+        self.copy.install(weights)
+        kept: dict[str, Tensor] = {}
+        with ExitStack() as stack, torch.enable_grad(), seeded("probe"):
+            for tap in dict.fromkeys(taps):
+                stack.enter_context(tap.keep(self.copy.modules, kept))
+            score = blend(self.head(self.copy.model, samples)).sum()
+            wanted = [kept[tap.name] for tap in taps]
+            if not score.requires_grad:
+                return [None] * len(taps)
+            return list(torch.autograd.grad(score, wanted, allow_unused=True))
+
+    def _pass(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        leaf = samples.inputs.detach().requires_grad_()
         with torch.enable_grad(), seeded("probe"):
             with _Uncut() if self.uncut else nullcontext():
-                logits = self.head(self.classifier.model, leaf.clone(), probe.extras)
-            score = blend(logits).sum() + 0 * leaf.sum()
-            return logits.detach(), torch.autograd.grad(score, leaf)[0]
+                scores = self.head(self.copy.model, samples.at(leaf))
+            total = blend(scores).sum() + 0 * leaf.sum()
+            return scores.detach(), torch.autograd.grad(total, leaf)[0]
 
 
 class _Uncut(TorchFunctionMode):

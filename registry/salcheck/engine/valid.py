@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Region:
+class ValidPart:
     """The valid positions of some `rows`: the smallest `box` of whole lines and columns that holds
     them and, if they do not fill it, their places `inside` it.
     """
@@ -52,35 +52,35 @@ class Region:
         return self.unboxed(values, like)
 
 
-def regions_of(valid: Tensor | None) -> list[Region]:
+def valid_parts(valid: Tensor | None) -> list[ValidPart]:
     """One for each pattern of valid positions. There are none if all positions count."""
     if valid is None:
         return []
     rows: dict[bytes, list[int]] = {}
     for row, pattern in enumerate(valid.cpu().numpy()):
         rows.setdefault(pattern.tobytes(), []).append(row)
-    return [_region(alike, valid[alike[0]]) for alike in rows.values()]
+    return [_part(alike, valid[alike[0]]) for alike in rows.values()]
 
 
-def _region(rows: list[int], pattern: Tensor) -> Region:
+def _part(rows: list[int], pattern: Tensor) -> ValidPart:
     box = tuple(places.unique() for places in pattern.nonzero().T)
-    filled = Region(torch.tensor(rows), box, None).boxed(pattern[None]).flatten()
-    return Region(torch.tensor(rows), box, None if filled.all() else filled.nonzero()[:, 0])
+    filled = ValidPart(torch.tensor(rows), box, None).boxed(pattern[None]).flatten()
+    return ValidPart(torch.tensor(rows), box, None if filled.all() else filled.nonzero()[:, 0])
 
 
-def by_region(
-    regions: list[Region], maps: Tensor, change: Callable[[Tensor, Tensor], Tensor]
+def by_part(
+    parts: list[ValidPart], maps: Tensor, change: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """Maps after `change(their valid part, their rows)`."""
-    if not regions:
+    if not parts:
         return change(maps, torch.arange(len(maps)))
     changed = torch.zeros_like(maps)
-    for region, rows in stacked(regions, len(maps)):
-        changed[rows] = region.paste(change(region.cut(maps[rows]), rows), maps)
+    for part, rows in stacked(parts, len(maps)):
+        changed[rows] = part.paste(change(part.cut(maps[rows]), rows), maps)
     return changed
 
 
-def stacked(regions: list[Region], total: int) -> Iterator[tuple[Region, Tensor]]:
-    """Each region with its rows in a stack of maps."""
-    count = sum(len(region.rows) for region in regions)
-    return ((region, region.places(count, total)) for region in regions)
+def stacked(parts: list[ValidPart], total: int) -> Iterator[tuple[ValidPart, Tensor]]:
+    """Each part with its rows in a stack of maps."""
+    count = sum(len(part.rows) for part in parts)
+    return ((part, part.places(count, total)) for part in parts)

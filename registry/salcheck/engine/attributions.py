@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from salcheck.data.arrays import as_tensor
-from salcheck.engine.job import Rows
+from salcheck.data.samples import Samples
 
 PICTURE_SIDE = 128
 PICTURE_LENGTH = 1024
@@ -40,16 +40,16 @@ def checked_attributions(returned: Any, inputs: Tensor, channel_axis: int | None
     return attributions
 
 
-def view_of(attributions: Tensor, view: str, rows: Rows, channel_axis: int | None) -> Tensor:
+def view_of(attributions: Tensor, view: str, samples: Samples, channel_axis: int | None) -> Tensor:
     """Maps, with zeros at the positions that do not count."""
     values = attributions.abs() if view == "magnitude" else attributions
     if channel_axis is None:
-        values = values.expand_as(rows.inputs).contiguous()
+        values = values.expand_as(samples.inputs).contiguous()
     elif values.shape[channel_axis] > 1:
         values = values.sum(channel_axis)
     else:
         values = values.squeeze(channel_axis)
-    return values if rows.valid is None else values.where(rows.valid, 0)
+    return values if samples.valid is None else values.where(samples.valid, 0)
 
 
 def shrunk(values: Tensor) -> Tensor:
@@ -75,3 +75,15 @@ def picture_of(one_map: Tensor, valid: Tensor | None) -> NDArray[np.int8]:
     scale = sizes[int((1 - 0.005 * share) * len(sizes))] or sizes[-1] or 1
     picture: NDArray[np.int8] = np.rint(np.clip(values / scale, -1, 1) * 127).astype(np.int8)
     return picture
+
+
+def pictures_of_input(sample: Samples, channel_axis: int | None) -> dict[str, NDArray[Any]]:
+    """One sample's input, and the region that its task explains."""
+    image = sample.inputs.float()
+    image = image if channel_axis is None else image.movedim(channel_axis, 1)[0]
+    if sample.valid is not None and sample.region is None:  # Padding must not set the scale.
+        image = image.where(sample.valid, image[sample.valid.expand_as(image)].min())
+    found = {"input": shrunk(image).numpy()}
+    if sample.region is not None:
+        found["region"] = (shrunk(sample.region.float())[0] >= 0.5).to(torch.int8).mul(127).numpy()
+    return found

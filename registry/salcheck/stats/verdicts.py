@@ -1,0 +1,106 @@
+"""All the rules for verdicts: of one cell, of a signed view, and of several metrics together."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from salcheck.stats.intervals import Estimate, estimate
+from salcheck.stats.scales import Change, Levels
+from salcheck.values import Values
+
+UNCHANGED = 0.999
+LEAST_REPEATS = 3
+LEAST_GROUPS = 5
+# A cell does not pass if pairs that retain this much are commoner than by chance by this share.
+MOSTLY_KEPT, EXCESS_SHARE = 0.9, 0.25
+
+WORST_FIRST = ["unchanged", "insensitive", "undefined", "inconclusive", "sensitive"]
+FAILING = {"unchanged", "insensitive"}
+
+
+class Verdict(NamedTuple):
+    verdict: str | None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One cell: its pairs `[repeats, samples]`, their mean, and the scales to read it on."""
+
+    pairs: Values
+    found: Estimate
+    levels: Levels
+    change: Change
+    threshold: float
+
+    @property
+    def retained_interval(self) -> list[float]:
+        return sorted(map(self.levels.retained, (self.found.low, self.found.high)))
+
+
+def verdict_of(cell: Evidence) -> Verdict:
+    """The first rule that fits decides."""
+    pairs, levels, change, threshold = cell.pairs, cell.levels, cell.change, cell.threshold
+    undefined, repeats = int(np.isnan(pairs).sum()), len(cell.found.repeat_means)
+    moved = cell.found.repeat_means
+    if change.still.any():
+        moved = estimate(pairs[~change.still], np.arange(pairs.shape[1])).repeat_means
+    if not change.is_judged:
+        return Verdict(None, "this shows repeatability, and gets no verdict")
+    if change.mostly_blind:
+        return Verdict("undefined", "the randomized model's output ignores the input")
+    if 2 * undefined > pairs.size:
+        count = f"{undefined} of {pairs.size} pairs"
+        return Verdict("undefined", f"{count} have no value: a map is constant or not finite")
+    if levels.flaw:
+        return Verdict("undefined", levels.flaw)
+    if not len(moved):
+        return _inconclusive("the stage did not move the model's own score")
+    if max(map(levels.retained, np.quantile(moved, (0.05, 0.95)))) >= UNCHANGED:
+        return Verdict("unchanged")
+    if repeats < LEAST_REPEATS:
+        return _inconclusive(f"a verdict needs {LEAST_REPEATS} repeats, not {repeats}")
+    if (groups := cell.found.groups) < LEAST_GROUPS:
+        return _inconclusive(f"a verdict needs {LEAST_GROUPS} samples or groups, not {groups}")
+    if not change.fitted:
+        return _inconclusive("the random labels were not fitted: train for more epochs")
+    low, high = cell.retained_interval
+    if low > threshold and change.model_retained > threshold:
+        return _inconclusive("the stage left the model's own scores mostly as they were")
+    if low > threshold:
+        return Verdict("insensitive")
+    if not high < threshold:
+        return _inconclusive(f"the interval includes the threshold of {threshold:g}")
+    share = _share_kept(pairs, levels)
+    if share - _share_kept(levels.chance_draws, levels) >= EXCESS_SHARE:
+        kept = f"{share:.0%} of the pairs retain over {MOSTLY_KEPT}"
+        return _inconclusive(f"the mean is low, yet {kept}")
+    return Verdict("sensitive")
+
+
+def beside_magnitude(signed: Verdict, magnitudes: Iterable[str | None]) -> Verdict:
+    """A signed cell, given the verdicts on the same maps' magnitude under every metric."""
+    if signed.verdict == "sensitive" and set(magnitudes) == {"unchanged"}:
+        return _inconclusive("only the sign moved: the magnitude is unchanged under every metric")
+    return signed
+
+
+def joint_verdict(verdicts: Iterable[object]) -> str | None:
+    """One word for several metrics' verdicts. `sensitive` needs them all."""
+    found = {verdict for verdict in verdicts if isinstance(verdict, str)}
+    if len(found) < 2:
+        return next(iter(found), None)
+    if found & FAILING:
+        return "mixed" if "sensitive" in found else "insensitive"
+    return "inconclusive"
+
+
+def _inconclusive(reason: str) -> Verdict:
+    return Verdict("inconclusive", reason)
+
+
+def _share_kept(values: Values, levels: Levels) -> float:
+    kept = (values - levels.chance) / (levels.rerun - levels.chance) > MOSTLY_KEPT
+    return float(kept.sum() / max(1, np.isfinite(values).sum()))

@@ -1,0 +1,105 @@
+"""What the engine hands to the statistics: each sample's values, and their names."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+Picture = NDArray[Any]
+
+TRAINED, SCORES = "trained", "scores"
+ITSELF, RERUN, RESAMPLED, CHANCE = "itself", "rerun", "resampled", "chance"
+SCORE_MOMENTS = ("a", "b", "aa", "bb", "ab")
+# How far the explained score moved; each model's blended scores; whether the input was ignored.
+SCORE_COLUMNS = (*SCORE_MOMENTS, "moved", "blend_a", "blend_b", "blind")
+# A model whose scores vary by less than this share of their size, near rounding, ignores its input.
+BLIND = 1e-5
+
+
+class Comparison(NamedTuple):
+    """The maps of `subject` on the `reference` model, against something else.
+
+    `against` is a variant's key, another subject's key, or one of the four baselines. The subject
+    `SCORES` stands for the model's own output.
+    """
+
+    subject: str
+    reference: str
+    against: str
+
+
+Column = tuple[str, str]
+"""A view, and the key of a metric or measure."""
+
+
+def chance_views(view: str, draws: int) -> list[str]:
+    """Each chance draw is kept as a view of its own."""
+    return [f"{view} {draw}" for draw in range(draws)]
+
+
+class Problem(NamedTuple):
+    """`status` is skipped or failed."""
+
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Named:
+    """A plugin that ran to the end. An explainer or control has `views`."""
+
+    label: str
+    key: str
+    views: tuple[str, ...] = ()
+    is_distance: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`variants` has a key for each repeat, all compared with the model `reference`."""
+
+    randomization: str
+    name: str
+    reference: str
+    variants: tuple[str, ...]
+    is_judged: bool
+    is_fitted: bool
+    redraws: bool
+    only_flips_sign: bool
+
+
+@dataclass(frozen=True)
+class Computed:
+    """`groups`, `ids` and `targets` have an entry for each value in a column.
+
+    `maps` holds small pictures by comparison, view and row, and `inputs` those by row and kind.
+    """
+
+    values: dict[Comparison, dict[Column, Values]]
+    maps: dict[tuple[Comparison, str, int], Picture]
+    inputs: dict[int, dict[str, Picture]]
+    explainers: list[Named]
+    controls: list[Named]
+    metrics: list[Named]
+    measures: list[Named]
+    stages: list[Stage]
+    views: list[str]
+    chance_draws: int
+    groups: NDArray[np.int64]
+    ids: NDArray[np.int64]
+    targets: NDArray[np.int64]
+
+    def shown_views(self, subject: Named) -> list[str]:
+        return [view for view in subject.views if view in self.views] or list(subject.views)
+
+    def trained(self, subject: str, against: str = ITSELF) -> dict[Column, Values]:
+        return self.values[Comparison(subject, TRAINED, against)]
+
+    def baseline(self, subject: str, stage: Stage, against: str) -> dict[Column, Values]:
+        return self.values[Comparison(subject, stage.reference, against)]
+
+    def repeats(self, subject: str, stage: Stage, column: Column) -> Values:
+        """As `[repeats, samples]`."""
+        return np.stack([self.baseline(subject, stage, key)[column] for key in stage.variants])
