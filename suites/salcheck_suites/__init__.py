@@ -23,3 +23,8 @@ def adebayo() -> Path:
 def batchnorm() -> Path:
     """A preregistered ablation on generated glyphs: batch norm against none."""
     return HERE / "batchnorm.toml"
+
+
+def shapes() -> Path:
+    """A small U-Net that segments generated shapes: three explainers against the cascade."""
+    return HERE / "shapes.toml"
