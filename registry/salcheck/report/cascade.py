@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from salcheck.report.facts import sample_title
 from salcheck.report.rows import grouped, records
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Cascade:
     title: str
     metric: str
     input: NDArray[Any]
+    region: NDArray[Any] | None
     controls: dict[str, Tile]
     columns: list[str]
     rows: dict[str, list[Tile]]
@@ -48,6 +50,7 @@ def all_cascades(result: Result) -> list[Cascade]:
     cells = grouped(records(result.summary[result.summary["metric"] == metric]), *where)
     for (sample, target), pictures in grouped(records(result.pictures), "sample", "target").items():
         kinds = grouped(pictures, "kind")
+        region = kinds["region"][0].image if "region" in kinds else None
         trained = grouped(kinds.get("trained", ()), "explainer", "view")
         staged = [p for p in pictures if (p.explainer, p.view, p.randomization, p.stage) in cells]
         for (randomization, view), shown in grouped(staged, "randomization", "view").items():
@@ -62,12 +65,6 @@ def all_cascades(result: Result) -> list[Cascade]:
                 label: Tile(max(views, key=lambda p: p.view == view).image)
                 for label, views in grouped(kinds.get("control", ()), "explainer").items()
             }
-            names = randomization, view, sample, _title(result.run["data"], sample, target), metric
-            found.append(Cascade(*names, kinds["input"][0].image, controls, columns, rows))
+            names = randomization, view, sample, sample_title(result.run, sample, target), metric
+            found.append(Cascade(*names, kinds["input"][0].image, region, controls, columns, rows))
     return found
-
-
-def _title(data: dict[str, Any], sample: int, target: int) -> str:
-    name = data["sample_names"].get(str(sample))
-    explained = data["class_names"].get(str(target), f"class {target}")
-    return f"#{sample}{f' {name}' if name else ''}: {explained}"

@@ -17,6 +17,7 @@ LEVELS = {
     "control": ("#d55e00", (6, 3)),
     "resampled": ("#1b1f24", (7, 2, 1.5, 2)),
 }
+OUTLINE: Colour = (255, 214, 0)
 WHITE: Colour = (255, 255, 255)
 PASS_TO_FAIL = [(140, 192, 230), (250, 250, 247), (245, 162, 85)]
 NEUTRAL = [WHITE, (176, 168, 214)]

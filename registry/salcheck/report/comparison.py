@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from rich.console import RenderableType
 
-from salcheck.report.findings import CAVEAT, headline
+from salcheck.report.facts import headline, task_of
+from salcheck.report.findings import CAVEAT
 from salcheck.report.rows import grouped, records
 from salcheck.report.terminal import verdict_cell
 from salcheck.report.text import bullets, listing, plain, table
@@ -55,6 +56,13 @@ def parts(first: Result, second: Result) -> Iterator[RenderableType]:
     runs = {"first": first, "second": second}
     yield listing({name: f"{r.folder}: {headline(r.run)}" for name, r in runs.items()})
     yield bullets(_differences(first, second))
+    one, other = (task_of(result.run)["name"] for result in (first, second))
+    if one != other:
+        yield plain(
+            f"The runs have different tasks, {one} and {other}, so their maps explain different"
+            " scores. A cell can move for that reason alone.",
+            "dark_orange",
+        )
     comparable = not (first.summary.empty or second.summary.empty)
     shared = records(changes(first.summary, second.summary)) if comparable else []
     by_status = grouped(shared, "status")
@@ -109,11 +117,16 @@ def _differences(first: Result, second: Result) -> Iterator[str]:
     for key in ("seed", "repeats", "threshold"):
         if a["suite"][key] != b["suite"][key]:
             yield f"{key}: {a['suite'][key]}, then {b['suite'][key]}"
+    if task_of(a)["name"] == task_of(b)["name"]:
+        yield from _other_options(task_of(a), task_of(b))
     for kind in ("explainers", "randomizations", "metrics"):
         earlier = {plugin["label"]: plugin for plugin in a["suite"][kind]}
         for plugin in b["suite"][kind]:
-            old = earlier.get(plugin["label"], plugin)
-            before, after = ({"name": p["name"], **p["options"]} for p in (old, plugin))
-            for key in before | after:
-                if before.get(key) != after.get(key):
-                    yield f"{plugin['label']}, {key}: {before.get(key)}, then {after.get(key)}"
+            yield from _other_options(earlier.get(plugin["label"], plugin), plugin)
+
+
+def _other_options(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    before, after = ({"name": plugin["name"], **plugin["options"]} for plugin in (old, new))
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            yield f"{new['label']}, {key}: {before.get(key)}, then {after.get(key)}"

@@ -121,7 +121,9 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
     indent = 0.06 * max(map(len, features), default=0) + 0.08
     left = indent + 0.075 * max(map(len, names)) + 0.1
     right = max(across * max(len(cascade.columns), len(cascade.controls) + 1), 4.6 - left)
-    right, bottom = right + 0.5 * slanted, 2 * gap + down * (len(names) + 1) + 0.2
+    region_note = painter.region_note(cascade.region)
+    right += 0.5 * slanted
+    bottom = 2 * gap + down * (len(names) + 1) + (0.32 if region_note else 0.2)
     figure = NotebookFigure((left + right, bottom + 0.3))
     figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[])
@@ -139,7 +141,7 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
             at = y + height * (index + 0.5) / len(features)
             axes.text(-0.04, at, feature, ha="right", va="center", size=7)
 
-    tile(painter.input(cascade.input), 0, gap, "input")
+    tile(painter.input(cascade.input, cascade.region), 0, gap, "input")
     for column, (label, control) in enumerate(cascade.controls.items(), 1):
         tile(painter.map(control.image, cascade.view), column, gap, label)
     for index, (name, row) in enumerate(zip(names, cascade.rows.values(), strict=True)):
@@ -154,7 +156,7 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
     title = f"{cascade.randomization}, {cascade.view} maps of {cascade.title}"
     note = f"Numbers: the share retained by {cascade.metric}, over all samples and repeats."
     axes.text(0.1 - left, -0.12, shortened(title, int(12 * (left + right))), size=10)
-    axes.text(0.1 - left, bottom - 0.1, printable(note), size=7)
+    axes.text(0.1 - left, bottom - 0.1, f"{region_note}\n{printable(note)}".strip(), size=7)
     axes.set(xlim=(-left, right), ylim=(bottom, -0.3))
     return figure
 

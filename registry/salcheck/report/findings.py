@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from salcheck.report.rows import grouped, records
-from salcheck.report.wording import counted, joined, number
+from salcheck.report.wording import joined, number
 from salcheck.stats.overview import FAILING, WORST_FIRST, joint_verdict
 
 if TYPE_CHECKING:
@@ -30,7 +30,13 @@ MEANINGS = {
     "inconclusive": "the evidence does not decide",
     "undefined": "the maps cannot be compared",
     "magnitude": "the map's absolute values: where it points",
-    "signed": "the map with its signs: what counts for the class, and what against",
+    "signed": "the map with its signs: what counts for the explained score, and what against",
+}
+PERFORMANCE = {
+    "training_accuracy": ("training accuracy", ".0%"),
+    "held_out_accuracy": ("held-out accuracy", ".0%"),
+    "training_r2": ("training R²", "z.2f"),
+    "held_out_r2": ("held-out R²", "z.2f"),
 }
 VERBS = {
     "unchanged": "fails",
@@ -39,13 +45,6 @@ VERBS = {
     "inconclusive": "is inconclusive",
     "sensitive": "passes",
 }
-
-
-def headline(run: dict[str, Any]) -> str:
-    data = run["data"]
-    groups = f" in {counted(data['groups'], 'group')}" if data["groups"] < data["samples"] else ""
-    accuracy = "" if data["accuracy"] is None else f", accuracy {data['accuracy']:.0%}"
-    return f"{run['model']['class']} on {counted(data['samples'], 'sample')}{groups}{accuracy}"
 
 
 def plan(run: dict[str, Any]) -> dict[str, list[str]]:
@@ -117,12 +116,18 @@ def remarks(result: Result, matrices: list[Matrix]) -> list[str]:
             " order."
         )
     for stage in result.run["stages"]:
-        fits = [model for model in stage["training"] if "training_accuracy" in model]
+        fits = [
+            model
+            for model in stage["training"]
+            if model.keys() & {"training_accuracy", "training_r2"}
+        ]
         twins = [model for model in fits if model["model"] == "twin"]
         others = [model for model in fits if model["model"] != "twin"]
         for who, models in (("the twin", twins), ("the retrained models", others)):
             if models:
-                lines.append(f"Under {stage['randomization']}, {who} reached {_accuracy(models)}.")
+                lines.append(
+                    f"Under {stage['randomization']}, {who} reached {_performance(models)}."
+                )
     if again := [s["stage"] for s in result.run["stages"] if s["statistics"] == "reestimate"]:
         lines.append(
             f"Batch-norm statistics were estimated again at {joined(dict.fromkeys(again))}."
@@ -192,10 +197,10 @@ def _evidence(verdict: str, cells: list[Any]) -> str:
     return f"{kept}, but {worst.reason}" if worst.reason else kept
 
 
-def _accuracy(models: list[dict[str, Any]]) -> str:
+def _performance(models: list[dict[str, Any]]) -> str:
     parts = []
-    for key, name in (("training_accuracy", "training"), ("held_out_accuracy", "held-out")):
-        if values := sorted(model[key] for model in models if key in model):
-            ends = dict.fromkeys(f"{value:.0%}" for value in (values[0], values[-1]))
-            parts.append(f"{' to '.join(ends)} {name} accuracy")
-    return joined(parts)
+    for key, (name, form) in PERFORMANCE.items():
+        if values := sorted(model[key] for model in models if model.get(key) is not None):
+            ends = dict.fromkeys(format(value, form) for value in (values[0], values[-1]))
+            parts.append(f"{' to '.join(ends)} {name}")
+    return joined(parts) if parts else "an unknown performance"

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from salcheck.report import colours, curves, findings, measures, tiles, wording
+from salcheck.report import colours, curves, facts, findings, measures, tiles, wording
 from salcheck.report.cascade import all_cascades
 from salcheck.report.chart import Chart
 from salcheck.report.matrix import matrices
 from salcheck.report.rows import grouped, records
-from salcheck.report.terminal import reuse_note
 
 if TYPE_CHECKING:
     from salcheck.results.result import Result
@@ -36,7 +35,6 @@ def as_page(result: Result) -> bytes:
         **_overview(result),
         cells=grouped(records(result.summary), "randomization"),
         cascades=cascades,
-        reuse_note=reuse_note(result.run),
         painter=tiles.Painter(result.run["data"], max(16, math.isqrt(PIXELS // (count or 1)))),
         all_curves=curves.all_curves(result),
         legend=curves.legend(result),
@@ -88,7 +86,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.globals |= {"findings": findings, "measures": measures, "colours": colours}
+    made.globals |= {"facts": facts, "findings": findings, "measures": measures, "colours": colours}
     made.globals |= {"Chart": Chart, "grouped": grouped, "interval": wording.interval}
     made.filters |= {"number": wording.number, "counted": wording.counted}
     made.filters |= {"data_url": tiles.data_url, "setting": _setting}

@@ -4,7 +4,9 @@ from typing import Any
 
 from rich.console import Console
 
+from salcheck.report.facts import model_and_data
 from salcheck.report.text import listing, plain
+from salcheck.report.wording import counted
 
 NOTHING_ODD = (
     "Tried on the model: samples are independent, the gradient is whole, and all positions count."
@@ -13,22 +15,20 @@ NOTHING_ODD = (
 
 def show(run: dict[str, Any], out: Console) -> None:
     model, data = run["model"], run["data"]
-    facts = {
-        "model": "{class}, {parameters:,} parameters, {classes} classes".format_map(model),
-        "explained": model["explained"],
-        "samples": f"{data['samples']} of shape {tuple(data['shape'])}, in {data['groups']} groups",
-        "channel axis": str(data["channel_axis"] or "none"),
-        "accuracy": "unknown: there are no labels"
-        if data["accuracy"] is None
-        else f"{data['accuracy']:.1%}",
-    }
+    facts = model_and_data(run) | {"channel axis": str(data["channel_axis"] or "none")}
+    if data["accuracy"] is not None:
+        facts["accuracy"] = f"{data['accuracy']:.1%}"
+    elif data.get("r2") is not None:
+        facts["R²"] = f"{data['r2']:z.3f}"
+    else:
+        facts["performance"] = "unknown: there are no labels, or the task does not use them"
     for explainer in run["suite"]["explainers"]:
         if "layers" in explainer:
             facts[f"{explainer['label']} layer"] = ", ".join(explainer["layers"])
     for randomization in run["suite"]["randomizations"]:
         if stages := [s for s in run["stages"] if s["randomization"] == randomization["label"]]:
             names = ", ".join(stage["stage"] for stage in stages)
-            count = f"{len(stages)} stage{'s' * (len(stages) > 1)}"
+            count = counted(len(stages), "stage")
             facts[randomization["label"]] = f"{count} x {stages[0]['repeats']} repeats: {names}"
     facts["device"] = f"{run['execution']['device']}; {run['execution']['path']}"
     training = f", and the training of {run['retrained']} or more models" * bool(run["retrained"])

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from salcheck.report import findings, measures
+from salcheck.report import facts, findings, measures
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.text import STYLES, bullets, console, listing, plain, print_all, table
-from salcheck.report.wording import counted, joined, number
+from salcheck.report.wording import number
 
 if TYPE_CHECKING:
     from salcheck.results.result import Result
@@ -36,27 +36,10 @@ def verdict_cell(retained: float, verdict: str) -> Text:
     return plain(f"{number(retained):>5} {verdict:12}", STYLES.get(verdict, ""))
 
 
-def reuse_note(run: dict[str, Any]) -> str:
-    """What a run took from the saved work in its folder."""
-    if not (reused := run.get("reused")):
-        return ""
-    share, parts = reused["share"], []
-    if share:
-        parts.append(
-            "all values" if share == 1 else f"{min(max(share, 0.01), 0.99):.0%} of the values"
-        )
-    if reused["models"]:
-        parts.append(counted(reused["models"], "retrained model"))
-    note = f"Reused from saved work: {joined(parts)}." if parts else "No saved work was reused."
-    if reused["changed"]:
-        note += f" Changed since it was saved: {joined(reused['changed'])}."
-    return note
-
-
 def _parts(result: Result, width: int) -> Iterator[RenderableType]:
     found = matrices(result)
-    yield plain(findings.headline(result.run), "bold")
-    if note := reuse_note(result.run):
+    yield plain(facts.headline(result.run), "bold")
+    if note := facts.reuse_note(result.run):
         yield plain(note)
     if plan := findings.plan(result.run):
         yield from _section("Plan", listing(plan))

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageOps
 
-from salcheck.report.colours import AGAINST_TO_FOR, ramp
+from salcheck.report.colours import AGAINST_TO_FOR, OUTLINE, ramp
 
 MOST_FEATURES = 32
 MOST_TRACES = 16
 BAR_LENGTH = 64
+# A small input is enlarged to about this many pixels, so that an outline hides little of it.
+OUTLINED_SIDE = 192
 # Shades on each side of zero. More would not show, and noise in more shades makes larger files.
 SHADES = 31
 PALETTE = ramp(range(-SHADES, SHADES + 1), np.linspace(-SHADES, SHADES, 5), AGAINST_TO_FOR)
@@ -60,7 +62,7 @@ class Painter:
             shades = _shrunk(values, self._side)
         return _coloured(shades)
 
-    def input(self, channels: NDArray[Any]) -> Image.Image:
+    def input(self, channels: NDArray[Any], region: NDArray[Any] | None = None) -> Image.Image:
         values = np.nan_to_num(channels.astype(float), posinf=0, neginf=0)
         if self.kind == "table":
             row = values.ravel() / (np.abs(values).max() or 1)
@@ -70,7 +72,16 @@ class Painter:
             return _traces(self._plane(values) if self.kind == "channels" else lines)
         planes = np.stack([self._plane(channel) for channel in values], -1)
         pixels = planes if len(values) == 3 else planes.mean(-1)
-        return Image.fromarray((_unit(pixels) * 255).round().astype(np.uint8))
+        image = Image.fromarray((_unit(pixels) * 255).round().astype(np.uint8))
+        return image if region is None else _outlined(image, self._plane(region) > 0)
+
+    def region_note(self, region: NDArray[Any] | None) -> str:
+        if region is None or self.kind not in ("image", "volume"):
+            return ""
+        if region.any():
+            return "The yellow outline on the input is the explained region or box."
+        where = "outside this slice" if self.kind == "volume" else "empty or too small to draw"
+        return f"The explained region is {where}."
 
     def _plane(self, values: NDArray[Any]) -> NDArray[Any]:
         plane = values.reshape(-1, values.shape[-1] if values.ndim else 1)
@@ -86,6 +97,19 @@ def data_url(image: Image.Image) -> str:
 def _coloured(shades: NDArray[Any]) -> Image.Image:
     image = Image.fromarray((np.rint(shades * SHADES) + SHADES).astype(np.uint8))
     image.putpalette(PALETTE.tobytes())
+    return image
+
+
+def _outlined(image: Image.Image, inside: NDArray[np.bool_]) -> Image.Image:
+    """A yellow line inside the region's edge and a black one outside show on any picture."""
+    scale = max(1, OUTLINED_SIDE // max(image.size))
+    size = scale * image.width, scale * image.height
+    image = image.convert("RGB").resize(size, Image.Resampling.NEAREST)
+    region = Image.fromarray(inside).convert("L").resize(size, Image.Resampling.NEAREST)
+    # With a margin, so that the line also runs along the picture's border.
+    core = ImageOps.crop(ImageOps.expand(region, 2).filter(ImageFilter.MinFilter(5)), 2)
+    image.paste("black", mask=ImageChops.subtract(region.filter(ImageFilter.MaxFilter(3)), region))
+    image.paste(OUTLINE, mask=ImageChops.subtract(region, core))
     return image
 
 

@@ -25,7 +25,8 @@ def with_interval(value: float, low: float, high: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending * (count != 1)}"
 
 
 def joined(words: Iterable[str]) -> str:

@@ -122,11 +122,16 @@ class Result:
 
 def made_public(result: Result) -> Result:
     """Without secrets and absolute paths, since results are passed around."""
-    run, secrets = deepcopy(result.run), secrets_in(result.run["suite"])
+    run, secrets = deepcopy(result.run), secrets_in([result.run["suite"], result.run.get("task")])
     suite = run["suite"]
     places = [(suite, "model"), (suite, "data"), (suite, "training"), (run["data"], "sample_names")]
     places += [(plugin, "options") for kind in KINDS for plugin in suite.get(f"{kind}s", ())]
-    for table, key in (*places, (run.get("plan", {}), "deviations")):
+    for table, key in (
+        *places,
+        (suite, "task"),
+        (run, "task"),
+        (run.get("plan", {}), "deviations"),
+    ):
         if key in table:
             table[key] = public(table[key], secrets)
     reasons = result.problems["reason"].map(lambda reason: public(reason, secrets))

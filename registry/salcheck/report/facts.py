@@ -1,0 +1,73 @@
+"""What was run, in words: the task, the model and the data of a run's record."""
+
+from typing import Any
+
+from salcheck.report.wording import counted, joined, number
+
+Run = dict[str, Any]
+
+# Version 0.1.0 knew one task, and did not record it.
+_FIRST_TASK = {
+    "name": "classification",
+    "label": "classification",
+    "description": "The logit of a class.",
+    "package": None,
+    "version": None,
+    "options": {},
+    "target": "class",
+}
+
+
+def task_of(run: Run) -> dict[str, Any]:
+    return dict(run.get("task", _FIRST_TASK))
+
+
+def headline(run: Run) -> str:
+    data = run["data"]
+    text = f"{run['model']['class']} ({task_of(run)['label']})"
+    text += f" on {counted(data['samples'], 'sample')}"
+    if data["groups"] < data["samples"]:
+        text += f" in {counted(data['groups'], 'group')}"
+    if data["accuracy"] is not None:
+        text += f", accuracy {data['accuracy']:.0%}"
+    if data.get("r2") is not None:
+        text += f", R² {number(data['r2'])}"
+    return text
+
+
+def model_and_data(run: Run) -> dict[str, str]:
+    model, data = run["model"], run["data"]
+    classes = "" if model["classes"] is None else f", {counted(model['classes'], 'class')}"
+    shape = " × ".join(map(str, data["shape"]))  # noqa: RUF001
+    return {
+        "model": f"{model['class']}, {counted(model['parameters'], 'parameter')}{classes}",
+        "task": task_of(run)["label"],
+        "explained": model["explained"],
+        "samples": f"{data['samples']:,} of shape {shape}, in {counted(data['groups'], 'group')}",
+    }
+
+
+def sample_title(run: Run, sample: int, target: int) -> str:
+    """Such as `#3 cat.png: output 0`, or with the target's name where it is a class."""
+    name, word = run["data"]["sample_names"].get(str(sample)), task_of(run)["target"]
+    title = f"#{sample} {name}" if name else f"#{sample}"
+    # Data may name its classes even where a target is something else, such as a reference.
+    names = {} if run["model"]["classes"] is None else run["data"]["class_names"]
+    return f"{title}: {names.get(str(target), f'{word} {target}')}" if word else title
+
+
+def reuse_note(run: Run) -> str:
+    """What a run took from the saved work in its folder."""
+    if not (reused := run.get("reused")):
+        return ""
+    share, parts = reused["share"], []
+    if share:
+        parts.append(
+            "all values" if share == 1 else f"{min(max(share, 0.01), 0.99):.0%} of the values"
+        )
+    if reused["models"]:
+        parts.append(counted(reused["models"], "retrained model"))
+    note = f"Reused from saved work: {joined(parts)}." if parts else "No saved work was reused."
+    if reused["changed"]:
+        note += f" Changed since it was saved: {joined(reused['changed'])}."
+    return note
