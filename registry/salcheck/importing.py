@@ -1,6 +1,5 @@
 """Objects named as `file.py:name` or `package.module:name`."""
 
-import hashlib
 import importlib
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from salcheck.errors import SalcheckError, describe, suggest
+from salcheck.saving import checksum
 from salcheck.sources import file_of, is_own_file
 
 # For each folder, the modules that were imported from it, with the text that they had then.
@@ -112,7 +112,7 @@ def _text(module: ModuleType) -> bytes | None:
 def _run_file(file: Path) -> ModuleType:
     """Run a file once for each content."""
     text = file.read_bytes()
-    name = f"_salcheck_file_{hashlib.sha256(bytes(file) + text).hexdigest()[:16]}"
+    name = f"_salcheck_file_{checksum(bytes(file) + text)}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)

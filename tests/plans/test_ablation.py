@@ -13,7 +13,7 @@ from salcheck.inputs.plan_tables import Rule
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans import ablation
 from salcheck.plans.checked import check_plan
-from salcheck.plans.locking import lock_plan
+from salcheck.plans.lock import lock_plan
 from salcheck.plans.paired import compare
 
 ARMS = "baseline = { model.arguments.blind = true }\ntreatment = { model.arguments.blind = false }"

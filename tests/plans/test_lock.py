@@ -10,7 +10,7 @@ from plans import bench
 from salcheck.cli import app
 from salcheck.errors import BudgetSpent
 from salcheck.inputs.suite_file import SuiteFile
-from salcheck.plans.locking import lock_plan
+from salcheck.plans.lock import lock_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 

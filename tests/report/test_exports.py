@@ -11,7 +11,7 @@ from matplotlib.text import Text
 from report import examples
 from report.examples import HOSTILE, Page
 from salcheck import SalcheckError
-from salcheck.report.spreadsheet import as_csv
+from salcheck.report.markup import as_csv
 from salcheck.results.folder import save
 
 PLOTS = "plot_matrix", "plot_cascade", "plot_curves"

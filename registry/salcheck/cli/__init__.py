@@ -19,8 +19,12 @@ app = typer.Typer(
 app.command()(running.run)
 app.command()(running.init)
 app.command("list")(listing.list_plugins)
-for command in (*reporting.COMMANDS, *authoring.COMMANDS, *planning.COMMANDS):
-    app.command()(command)
+app.command()(reporting.report)
+app.command()(reporting.compare)
+app.command()(authoring.new)
+app.command()(authoring.check)
+app.command()(planning.lock)
+app.command()(planning.ablate)
 
 
 def main() -> None:

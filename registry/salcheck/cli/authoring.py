@@ -1,7 +1,6 @@
 """`salcheck new` and `salcheck check`."""
 
 import tomllib
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -55,6 +54,3 @@ def _option(text: str) -> tuple[str, Any]:
         return key, tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
-
-
-COMMANDS: list[Callable[..., None]] = [new, check]

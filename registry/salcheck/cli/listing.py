@@ -42,7 +42,7 @@ def _print_tables(by_kind: dict[str, list[Entry]]) -> None:
 
     out = console()
     for kind, entries in by_kind.items():
-        rows = table(f"{kind}s", "package", "description and options")
+        rows = table([f"{kind}s", "package", "description and options"])
         for entry in entries:
             text = plain(_summary(entry), "red" if entry["error"] else "")
             if options := _options(entry):

@@ -1,6 +1,5 @@
 """`salcheck lock` and `salcheck ablate`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -18,7 +17,7 @@ def lock(
 ) -> None:
     """Validate a suite's plan, and record it with the suite, its code and its data."""
     from salcheck.inputs.suite_file import SuiteFile
-    from salcheck.plans.locking import lock_plan
+    from salcheck.plans.lock import lock_plan
     from salcheck.report.text import plain
 
     file = SuiteFile.find(suite)
@@ -54,6 +53,3 @@ def ablate(
         print(f"Reused {decision['reused_runs']} saved trainings, which a short check confirmed.")
     print(plain(f"Saved in {folder}: decision.json, report.html"))
     raise typer.Exit(0 if decision["chosen"] else 1)
-
-
-COMMANDS: list[Callable[..., None]] = [lock, ablate]

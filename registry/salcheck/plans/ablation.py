@@ -24,7 +24,7 @@ from salcheck.report.ablation import as_page
 from salcheck.results.claim import ABLATION, ABLATION_FILES, claimed
 from salcheck.results.folder import DECISION
 from salcheck.results.ownership import OwnFiles
-from salcheck.saving import write_atomically
+from salcheck.saving import read_record, write_atomically
 
 Decision = dict[str, Any]
 
@@ -45,9 +45,8 @@ def ablate(file: SuiteFile, out: Path) -> Decision:
         with claimed(out, ABLATION, file.keys.overwrite) as claim:
             keys = _study_key(taken), _study_key(snapshot(checked, lock_format=1))
             homes = homes_of(claim.work, *keys)
-            began = [
-                read_ledger(each / LEDGER).began for each in homes
-            ]  # Before --overwrite removes any.
+            # Read before --overwrite removes any.
+            began = [read_ledger(each / LEDGER).began for each in homes]
             claim.begin()
             usable = (
                 h for h in homes if still_holds(h, arms, trainers, seeds[0], checked.plan.budget)
@@ -131,10 +130,8 @@ def _other_looks(home: Path) -> list[Decision]:
 
 
 def _publish(home: Path, out: Path, reused_runs: int) -> Decision:
-    decision = _read(home / DECISION) | {
-        "other_looks": _other_looks(home),
-        "reused_runs": reused_runs,
-    }
+    decision = _read(home / DECISION)
+    decision |= {"other_looks": _other_looks(home), "reused_runs": reused_runs}
     own = OwnFiles(out)
     own.write(DECISION, json.dumps(decision, indent=1).encode())
     own.write("report.html", as_page(decision).encode())
@@ -142,7 +139,6 @@ def _publish(home: Path, out: Path, reused_runs: int) -> Decision:
 
 
 def _read(path: Path) -> Decision:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise SalcheckError(f"{path} is damaged: {error}. Choose another folder.") from error
+    if not (decision := read_record(path)):
+        raise SalcheckError(f"{path} is damaged. Choose another folder.")
+    return decision

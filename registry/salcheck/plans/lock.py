@@ -11,10 +11,13 @@ from salcheck.errors import SalcheckError
 from salcheck.inputs.paths import reading
 from salcheck.inputs.plan_tables import Plan
 from salcheck.inputs.suite_file import SuiteFile
+from salcheck.pipeline import insulated
 from salcheck.plans.arms import differing
-from salcheck.plans.checked import CheckedPlan
+from salcheck.plans.checked import CheckedPlan, check_plan
+from salcheck.plans.rule import check_cell
 from salcheck.plans.snapshot import FORMAT, Snapshot, hash_of, hashes, snapshot
-from salcheck.plans.trainers import Trainers, changed_trainers
+from salcheck.plans.trainers import Trainers, changed_trainers, trainer_of_suite
+from salcheck.plans.training import prepare_arms
 from salcheck.privacy import public
 from salcheck.saving import write_atomically
 
@@ -76,7 +79,20 @@ def read_lock(path: Path) -> Lock | None:
     return lock
 
 
-def write_lock(path: Path, checked: CheckedPlan, trainers: Trainers, amend: bool) -> Lock:
+def lock_plan(file: SuiteFile, amend: bool = False) -> tuple[Path, Lock]:
+    """Validate a plan as far as that leaves the test split unread, and lock it."""
+    with insulated():
+        checked, path = check_plan(file), lock_path(file)
+        if checked.arms:
+            trainers = {name: arm.trainer() for name, arm in prepare_arms(checked).items()}
+        else:
+            trainers = trainer_of_suite(file)
+            if not checked.sealed:
+                check_cell(file.suite(), checked.rule)
+        return path, _write_lock(path, checked, trainers, amend)
+
+
+def _write_lock(path: Path, checked: CheckedPlan, trainers: Trainers, amend: bool) -> Lock:
     """A lock that already says the same keeps its date. An amended one keeps those before it."""
     taken, earlier = snapshot(checked), []
     if old := read_lock(path):

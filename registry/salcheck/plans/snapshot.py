@@ -11,7 +11,6 @@ from salcheck.digest import digest
 from salcheck.errors import located
 from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.importing import import_object
-from salcheck.inputs.data import DataTable
 from salcheck.inputs.suite_file import SuiteFile, data_of
 from salcheck.plans import first_format
 from salcheck.plans.arms import flattened
@@ -70,9 +69,7 @@ def hashes(taken: Snapshot) -> dict[str, str]:
 
 def load_samples(file: SuiteFile, **changes: Any) -> Data:
     """The suite's samples, with these changes to [data]."""
-    table: DataTable = file.keys.data.model_copy(update=changes)
-    loaded = file.load(table)
-    return data_of(loaded)
+    return data_of(file.load(file.keys.data.model_copy(update=changes)))
 
 
 def _model_hashes(

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from salcheck.privacy import public
 from salcheck.report.page import render
-from salcheck.report.text import listing, plain, table
+from salcheck.report.text import listing, plain, section, table
 
 Decision = dict[str, Any]
 Rows = list[list[str]]
@@ -18,10 +18,7 @@ def show(decision: Decision, out: Console) -> None:
     out.print(plain(plan["question"], "bold"))
     out.print(listing(_terms(decision) | {"known risks": " ".join(plan["risks"])}))
     for title, (headings, *rows) in _tables(decision).items():
-        made = table(*headings)
-        for row in rows:
-            made.add_row(*map(plain, row))
-        out.print("", plain(title, "bold"), made, sep="\n")
+        out.print(*section(title, table(headings, rows)), sep="\n")
     out.print()
     out.print(plain(decision["decision"], "bold"))
     out.print(plain(plan["statement"]))

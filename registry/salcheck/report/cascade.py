@@ -1,17 +1,12 @@
 """The cascade picture, shaped once for the page and the figures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
 from salcheck.report.facts import sample_title
-from salcheck.report.rows import grouped, records
-
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
+from salcheck.report.tables import RunTables, grouped, records
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Cascade:
     rows: dict[str, list[Tile]]
 
 
-def all_cascades(result: Result) -> list[Cascade]:
+def all_cascades(result: RunTables) -> list[Cascade]:
     if result.summary.empty:
         return []
     metric, found = result.summary["metric"].iloc[0], []

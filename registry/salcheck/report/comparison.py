@@ -1,9 +1,8 @@
 """Which cells moved between two runs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,17 +10,15 @@ from rich.console import RenderableType
 
 from salcheck.report.facts import headline, task_of
 from salcheck.report.findings import CAVEAT
-from salcheck.report.rows import grouped, records
+from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.terminal import verdict_cell
-from salcheck.report.text import bullets, listing, plain, table
+from salcheck.report.text import bullets, listing, plain, section, table
 from salcheck.report.wording import counted, joined, with_interval
-
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 # Less than this does not show in two decimals. Rounding must not move an interval of no width.
 LEAST_MOVE = 0.005
+HEADINGS = "stage", "metric", "retained, first", "second", "change"
 SECTIONS = {
     "moved": "Moved: the 95% interval of the change leaves out 0",
     "defined": "Has a value in only one run",
@@ -52,7 +49,7 @@ def changes(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns).assign(status=status).reset_index()
 
 
-def parts(first: Result, second: Result) -> Iterator[RenderableType]:
+def parts(first: RunTables, second: RunTables) -> Iterator[RenderableType]:
     runs = {"first": first, "second": second}
     yield listing({name: f"{r.folder}: {headline(r.run)}" for name, r in runs.items()})
     yield bullets(_differences(first, second))
@@ -68,29 +65,14 @@ def parts(first: Result, second: Result) -> Iterator[RenderableType]:
     by_status = grouped(shared, "status")
     for status, title in SECTIONS.items():
         if status in by_status:
-            yield from ("", plain(title, "bold"))
+            yield from section(title)
         for names, cells in grouped(by_status.get(status, ()), *CELL[:3]).items():
-            made = table("stage", "metric", "retained, first", "second", "change")
-            for c in cells:
-                figures = verdict_cell(c.before, c.was), verdict_cell(c.after, c.now)
-                change = plain(with_interval(c.change, c.low, c.high))
-                made.add_row(plain(c.stage), plain(c.metric), *figures, change)
-            yield from ("", plain(", ".join(names), "bold"), made)
+            yield from section(", ".join(names), table(HEADINGS, map(_row, cells)))
     known = grouped(shared, *CELL)
     for name, result in runs.items():
-        alone = [
-            c[0] for key, c in grouped(records(result.summary), *CELL).items() if key not in known
-        ]
-        if alone:
-            yield from ("", plain(f"Only in the {name} run: {counted(len(alone), 'cell')}", "bold"))
-            lines = []
-            for names, cells in grouped(alone, *CELL[:3]).items():
-                stages = dict[str, list[str]]()
-                for stage, alike in grouped(cells, "stage").items():
-                    stages.setdefault(joined(cell.metric for cell in alike), []).append(stage)
-                where = (f"{metrics} at {joined(at)}" for metrics, at in stages.items())
-                lines.append(f"{', '.join(names)}: {'; '.join(where)}")
-            yield bullets(lines)
+        if alone := [c for c in records(result.summary) if attrgetter(*CELL)(c) not in known]:
+            title = f"Only in the {name} run: {counted(len(alone), 'cell')}"
+            yield from section(title, bullets(_places(alone)))
     yield ""
     if not shared:
         yield plain("The runs have no cell in common.", "bold")
@@ -107,7 +89,21 @@ def parts(first: Result, second: Result) -> Iterator[RenderableType]:
         yield plain(CAVEAT, "italic")
 
 
-def _differences(first: Result, second: Result) -> Iterator[str]:
+def _row(cell: Any) -> list[Any]:
+    figures = verdict_cell(cell.before, cell.was), verdict_cell(cell.after, cell.now)
+    return [cell.stage, cell.metric, *figures, with_interval(cell.change, cell.low, cell.high)]
+
+
+def _places(cells: list[Any]) -> Iterator[str]:
+    for names, row in grouped(cells, *CELL[:3]).items():
+        stages = dict[str, list[str]]()
+        for stage, alike in grouped(row, "stage").items():
+            stages.setdefault(joined(cell.metric for cell in alike), []).append(stage)
+        where = (f"{metrics} at {joined(at)}" for metrics, at in stages.items())
+        yield f"{', '.join(names)}: {'; '.join(where)}"
+
+
+def _differences(first: RunTables, second: RunTables) -> Iterator[str]:
     """What differs in how the runs were made."""
     a, b = first.run, second.run
     yield ", ".join(

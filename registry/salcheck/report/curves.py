@@ -1,18 +1,13 @@
 """Similarity against stage, shaped once for the page and the figures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from salcheck.report.colours import LEVELS
-from salcheck.report.rows import grouped, records
-
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
+from salcheck.report.tables import RunTables, grouped, records
 
 Values = NDArray[np.float64]
 
@@ -46,7 +41,7 @@ class Curves:
         return low - margin, high + margin
 
 
-def all_curves(result: Result) -> list[Curves]:
+def all_curves(result: RunTables) -> list[Curves]:
     found = []
     for names, cells in grouped(records(result.summary), "randomization", "view", "metric").items():
         curves = {name: _curve(row) for name, row in grouped(cells, "explainer").items()}
@@ -56,7 +51,7 @@ def all_curves(result: Result) -> list[Curves]:
     return found
 
 
-def legend(result: Result) -> dict[str, str]:
+def legend(result: RunTables) -> dict[str, str]:
     """What the levels mean. The control is the first that ran."""
     controls = result.agreement.loc[result.agreement["kind"] == "control", "other"]
     meanings = {"chance": "the map against itself, shifted"}

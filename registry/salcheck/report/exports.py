@@ -1,36 +1,26 @@
-"""The files of a result's `figures` folder."""
-
-from __future__ import annotations
+"""Every figure of a result, as a file's name and content."""
 
 import io
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from salcheck.report.markup import as_latex, as_markdown
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from salcheck.report.figures import plot_cascade, plot_curves, plot_matrix
 from salcheck.report.matrix import matrices
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from salcheck.results.result import Result
+from salcheck.report.tables import RunTables
 
 
-def files(result: Result, figure_format: str | None) -> Iterator[tuple[str, bytes]]:
-    """Each file's name and content: the matrix as text and, given a format, the figures."""
-    yield "matrix.md", as_markdown(matrices(result)).encode()
-    yield "matrix.tex", as_latex(matrices(result)).encode()
-    if figure_format is not None:
-        from matplotlib import rc_context
-
-        for name, figure in _figures(result):
-            content = io.BytesIO()
-            with rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, Type 3.
-                figure.savefig(content, format=figure_format, dpi=200)
-            yield f"{name}.{figure_format}", content.getvalue()
+def figure_files(result: RunTables, suffix: str) -> Iterator[tuple[str, bytes]]:
+    for name, figure in _figures(result):
+        content = io.BytesIO()
+        with rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, Type 3.
+            figure.savefig(content, format=suffix, dpi=200)
+        yield f"{name}.{suffix}", content.getvalue()
 
 
-def _figures(result: Result) -> Iterator[tuple[str, Figure]]:
+def _figures(result: RunTables) -> Iterator[tuple[str, Figure]]:
     taken = set[str]()
     for matrix in matrices(result):
         label = matrix.randomization
@@ -38,8 +28,8 @@ def _figures(result: Result) -> Iterator[tuple[str, Figure]]:
         while name in taken:
             name += "_"
         taken.add(name)
-        yield f"matrix-{name}", result.plot_matrix(label)
+        yield f"matrix-{name}", plot_matrix(result, label)
         for view in dict.fromkeys(view for _, view in matrix.rows):
-            yield f"curves-{name}-{view}", result.plot_curves(label, view)
+            yield f"curves-{name}-{view}", plot_curves(result, label, view, metric=None)
             if not result.pictures.empty:
-                yield f"cascade-{name}-{view}", result.plot_cascade(label, view)
+                yield f"cascade-{name}-{view}", plot_cascade(result, label, view, sample=None)

@@ -7,7 +7,7 @@ from salcheck.report.wording import counted, joined, number
 Run = dict[str, Any]
 
 # Version 0.1.0 knew one task, and did not record it.
-_FIRST_TASK = {
+_FIRST_TASK: dict[str, Any] = {
     "name": "classification",
     "label": "classification",
     "description": "The logit of a class.",

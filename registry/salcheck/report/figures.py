@@ -1,10 +1,7 @@
 """Matplotlib figures. They belong to no pyplot state and change no rcParams."""
 
-from __future__ import annotations
-
 import io
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,18 +11,15 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.text import Text
 from PIL import Image
 
-from salcheck.errors import SalcheckError, suggest
+from salcheck.errors import SalcheckError
 from salcheck.report import colours, curves
 from salcheck.report.cascade import Cascade, all_cascades
 from salcheck.report.findings import CAVEAT, NOTHING
-from salcheck.report.matrix import matrices
+from salcheck.report.matrix import Matrix, matrices
+from salcheck.report.tables import RunTables, chosen
 from salcheck.report.tiles import Painter
 from salcheck.report.wording import interval, number, printable, shortened
 
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
-
-T = TypeVar("T")
 # Tried, where installed, for the characters that the user's font lacks.
 WIDE_FONTS = "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"
 
@@ -39,8 +33,8 @@ class NotebookFigure(Figure):
         return png.getvalue()
 
 
-def plot_matrix(result: Result, randomization: str | None = None) -> Figure:
-    matrix = _chosen(matrices(result), randomization=randomization)[0]
+def plot_matrix(result: RunTables, randomization: str | None) -> Figure:
+    matrix = _under(result, randomization)
     rows, threshold = list(matrix.rows.values()), result.run["suite"]["threshold"]
     names = [f"{shortened(explainer, 36)}, {view}" for explainer, view in matrix.rows]
     size = 1.5 * len(matrix.metrics) + 0.075 * max(map(len, names)) + 0.5, 0.42 * len(rows) + 1.2
@@ -65,14 +59,11 @@ def plot_matrix(result: Result, randomization: str | None = None) -> Figure:
 
 
 def plot_curves(
-    result: Result,
-    randomization: str | None = None,
-    view: str | None = None,
-    metric: str | None = None,
+    result: RunTables, randomization: str | None, view: str | None, metric: str | None
 ) -> Figure:
-    panels = _chosen(_main_first(result, curves.all_curves(result)), randomization=randomization)
-    panels = _chosen(panels, view=view)
-    panels = panels if metric is None else _chosen(panels, metric=metric)
+    label = _under(result, randomization).randomization
+    panels = chosen(chosen(curves.all_curves(result), "randomization", label), "view", view)
+    panels = panels if metric is None else chosen(panels, "metric", metric)
     first, legend = panels[0], curves.legend(result)
     width = max(2.4, 0.17 * len(first.stages)) * len(panels) + 0.6
     size = max(width, 5.5), 1.5 * len(first.by_explainer) + 1.6
@@ -85,10 +76,9 @@ def plot_curves(
             axes.set_ylabel(shortened(panel.metric, 20), size=8)
             axes.set_ylim(panel.limits)
         labels = [shortened(stage, 24) for stage in panel.stages]
-        column[-1].set_xticks(range(len(labels)), labels, rotation=55, ha="right")
         column[-1].tick_params("x", labelbottom=True)
-        for label in column[-1].get_xticklabels():
-            label.set_rotation_mode("anchor")
+        slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
+        column[-1].set_xticks(range(len(labels)), labels, **slant)
     entries = grid[0, 0].get_legend_handles_labels()
     figure.legend(*entries, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     title = f"Similarity to the trained {first.view} map under {shortened(first.randomization, 24)}"
@@ -97,15 +87,13 @@ def plot_curves(
 
 
 def plot_cascade(
-    result: Result,
-    randomization: str | None = None,
-    view: str | None = None,
-    sample: int | None = None,
+    result: RunTables, randomization: str | None, view: str | None, sample: int | None
 ) -> Figure:
-    if result.pictures.empty and not result.summary.empty:
+    label = _under(result, randomization).randomization
+    if result.pictures.empty:
         raise SalcheckError("this result holds no pictures. Run it with `pictures` of 1 or more.")
-    cascades = _main_first(result, all_cascades(result))
-    cascade = _chosen(cascades, randomization=randomization, view=view, sample=sample)[0]
+    cascades = chosen(chosen(all_cascades(result), "randomization", label), "view", view)
+    cascade = chosen(cascades, "sample", sample)[0]
     return _literal(_draw_cascade(cascade, Painter(result.run["data"])))
 
 
@@ -175,23 +163,11 @@ def _draw_curve(axes: Axes, curve: curves.Curve, legend: dict[str, str]) -> None
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _main_first(result: Result, items: list[Any]) -> list[Any]:
-    order = [matrix.randomization for matrix in matrices(result)]
-    return sorted(items, key=lambda item: order.index(item.randomization))
-
-
-def _chosen(items: Sequence[T], **wanted: object) -> Sequence[T]:
-    """The items with the wanted value in each field. None asks for the first that there is."""
-    if not items:
+def _under(result: RunTables, randomization: str | None) -> Matrix:
+    if not (found := matrices(result)):
         raise SalcheckError(f"there is nothing to plot. {NOTHING}")
-    for field, value in wanted.items():
-        known = list(dict.fromkeys(getattr(item, field) for item in items))
-        if value is not None and value not in known:
-            raise SalcheckError(
-                f"there is no {field} {value!r} to plot. {suggest(value, map(str, known))}"
-            )
-        items = [i for i in items if getattr(i, field) == (known[0] if value is None else value)]
-    return items
+    matrix: Matrix = chosen(found, "randomization", randomization)[0]
+    return matrix
 
 
 def _literal(figure: Figure) -> Figure:

@@ -1,17 +1,12 @@
 """What a result says, in plain sentences. The terminal and the page share them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from salcheck.report.rows import grouped, records
+from salcheck.report.matrix import Matrix
+from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import joined, number
 from salcheck.stats.overview import FAILING, WORST_FIRST, joint_verdict
-
-if TYPE_CHECKING:
-    from salcheck.report.matrix import Matrix
-    from salcheck.results.result import Result
 
 CAVEAT = (
     "This check can refute an explainer. It cannot prove one faithful, and what it finds holds"
@@ -55,7 +50,7 @@ def plan(run: dict[str, Any]) -> dict[str, list[str]]:
     return {name: [part] if isinstance(part, str) else part for name, part in parts.items()}
 
 
-def glossary(result: Result) -> dict[str, str]:
+def glossary(result: RunTables) -> dict[str, str]:
     """The verdicts and views that occur in this result."""
     used = {*result.summary["verdict"], *result.summary["view"]}
     return {
@@ -70,13 +65,13 @@ def title(matrices: list[Matrix]) -> str:
     return f"Findings under {matrices[0].randomization}" if judged else "Findings"
 
 
-def by_explainer(result: Result, matrices: list[Matrix]) -> dict[str, list[str]]:
+def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[str]]:
     """For every explainer of the suite: the outcome, then the evidence."""
     cells = grouped((cell for matrix in matrices for cell in matrix.cells), "explainer")
-    problems = {p.plugin: p.status for p in records(result.problems) if p.kind == "explainer"}
     excuses = {
-        "failed": "Not checked: it failed to run.",
-        "skipped": "Not checked: it was skipped.",
+        p.plugin: {"failed": "it failed to run", "skipped": "it was skipped"}[p.status]
+        for p in records(result.problems)
+        if p.kind == "explainer"
     }
     findings = {}
     for label in (plugin["label"] for plugin in result.run["suite"]["explainers"]):
@@ -85,16 +80,12 @@ def by_explainer(result: Result, matrices: list[Matrix]) -> dict[str, list[str]]
         elif label in cells:
             findings[label] = ["No verdict: only its repeatability was measured."]
         else:
-            findings[label] = [
-                excuses.get(
-                    problems.get(label, ""),
-                    "Not checked: no view, metric or randomization applied.",
-                )
-            ]
+            excuse = excuses.get(label, "no view, metric or randomization applied")
+            findings[label] = [f"Not checked: {excuse}."]
     return findings
 
 
-def remarks(result: Result, matrices: list[Matrix]) -> list[str]:
+def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
     """What a reader must know beside the verdicts."""
     names = {r["label"]: r["name"] for r in result.run["suite"]["randomizations"]}
     main = matrices[0].randomization if matrices else ""
@@ -116,18 +107,10 @@ def remarks(result: Result, matrices: list[Matrix]) -> list[str]:
             " order."
         )
     for stage in result.run["stages"]:
-        fits = [
-            model
-            for model in stage["training"]
-            if model.keys() & {"training_accuracy", "training_r2"}
-        ]
-        twins = [model for model in fits if model["model"] == "twin"]
-        others = [model for model in fits if model["model"] != "twin"]
-        for who, models in (("the twin", twins), ("the retrained models", others)):
-            if models:
-                lines.append(
-                    f"Under {stage['randomization']}, {who} reached {_performance(models)}."
-                )
+        fits = [m for m in stage["training"] if "training_accuracy" in m or "training_r2" in m]
+        for who, is_twin in (("the twin", True), ("the retrained models", False)):
+            if reached := _performance([m for m in fits if (m["model"] == "twin") == is_twin]):
+                lines.append(f"Under {stage['randomization']}, {who} reached {joined(reached)}.")
     if again := [s["stage"] for s in result.run["stages"] if s["statistics"] == "reestimate"]:
         lines.append(
             f"Batch-norm statistics were estimated again at {joined(dict.fromkeys(again))}."
@@ -197,10 +180,10 @@ def _evidence(verdict: str, cells: list[Any]) -> str:
     return f"{kept}, but {worst.reason}" if worst.reason else kept
 
 
-def _performance(models: list[dict[str, Any]]) -> str:
+def _performance(models: list[dict[str, Any]]) -> list[str]:
     parts = []
     for key, (name, form) in PERFORMANCE.items():
         if values := sorted(model[key] for model in models if model.get(key) is not None):
             ends = dict.fromkeys(format(value, form) for value in (values[0], values[-1]))
             parts.append(f"{' to '.join(ends)} {name}")
-    return joined(parts) if parts else "an unknown performance"
+    return parts

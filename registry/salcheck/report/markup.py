@@ -1,11 +1,13 @@
-"""The comparison matrix as Markdown and LaTeX, in which users' text stays text."""
+"""Tables as Markdown, LaTeX and CSV, in which users' text stays text."""
 
 import re
 from collections.abc import Callable
 
+import pandas as pd
+
 from salcheck.report.findings import CAVEAT, NOTHING, RETAINED
-from salcheck.report.matrix import Matrix, cell_text
-from salcheck.report.wording import printable
+from salcheck.report.matrix import Matrix
+from salcheck.report.wording import number, printable
 
 _MARKDOWN = {"&": "&amp;", "<": "&lt;", ">": "&gt;"} | {c: f"\\{c}" for c in "\\`*[]|$~#"}
 _LATEX = (
@@ -47,16 +49,23 @@ def as_latex(matrices: list[Matrix]) -> str:
     return "\n\n".join([r"% Needs \usepackage{booktabs}", *(parts or [NOTHING])]) + "\n"
 
 
+def as_csv(table: pd.DataFrame) -> bytes:
+    return str(table.map(_inert).to_csv(index=False, lineterminator="\r\n")).encode()
+
+
+def _inert(value: object) -> object:
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
 def _rows(
     matrix: Matrix, label: Callable[[str], str], figure: Callable[[str], str]
 ) -> list[list[str]]:
-    return [
-        ["explainer", "view", *map(label, matrix.metrics)],
-        *(
-            [label(explainer), view, *(figure(cell_text(cell)) for cell in cells)]
-            for (explainer, view), cells in matrix.rows.items()
-        ),
-    ]
+    rows = [["explainer", "view", *map(label, matrix.metrics)]]
+    for (explainer, view), cells in matrix.rows.items():
+        texts = (f"{number(cell.retained)} {cell.verdict}".rstrip() for cell in cells)
+        rows.append([label(explainer), view, *map(figure, texts)])
+    return rows
 
 
 def _markdown(text: str) -> str:

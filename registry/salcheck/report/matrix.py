@@ -1,16 +1,11 @@
 """The comparison matrix, shaped once for the terminal, the page, the figures and the exports."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from salcheck.report.rows import grouped, records
-from salcheck.report.wording import counted, number
+from salcheck.report.tables import RunTables, grouped, records
+from salcheck.report.wording import counted
 from salcheck.stats.overview import worst_stages
-
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Matrix:
         return f"({', '.join(scope)}) {self.description}".rstrip()
 
 
-def matrices(result: Result) -> list[Matrix]:
+def matrices(result: RunTables) -> list[Matrix]:
     """First comes the one that sums an explainer up: the cascade, else one with verdicts."""
     worst, found = grouped(records(worst_stages(result.summary)), "randomization"), []
     for plugin in result.run["suite"]["randomizations"]:
@@ -60,7 +55,3 @@ def matrices(result: Result) -> list[Matrix]:
             rank = not matrix.judged, plugin["name"] != "cascading", plugin["name"] == "full"
             found.append((rank, matrix))
     return [matrix for _, matrix in sorted(found, key=lambda pair: pair[0])]
-
-
-def cell_text(cell: Any) -> str:
-    return f"{number(cell.retained)} {cell.verdict}".rstrip()

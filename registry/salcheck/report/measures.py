@@ -1,16 +1,10 @@
 """Measures of single maps before and after a randomization, as a table of text."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
-from salcheck.report.rows import grouped, records
+from salcheck.report.matrix import Matrix
+from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import number, with_interval
-
-if TYPE_CHECKING:
-    from salcheck.report.matrix import Matrix
-    from salcheck.results.result import Result
 
 HEADINGS = "explainer", "view", "trained", "randomized", "change, 95% interval"
 
@@ -20,7 +14,7 @@ def caption(matrix: Matrix) -> str:
     return f"Each map's own score, before and after {matrix.randomization}{stage}."
 
 
-def tables(result: Result, matrix: Matrix) -> dict[str, list[list[str]]]:
+def tables(result: RunTables, matrix: Matrix) -> dict[str, list[list[str]]]:
     """Rows under `HEADINGS`, by the measure's name and direction."""
     lower = {m["label"]: m["lower_is_better"] for m in result.run["suite"]["measures"]}
     where, found = (matrix.randomization, matrix.stages[-1]), dict[str, list[list[str]]]()

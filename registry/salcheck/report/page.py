@@ -1,11 +1,9 @@
 """A result as one HTML file that needs no network."""
 
-from __future__ import annotations
-
 import json
 import math
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -13,10 +11,7 @@ from salcheck.report import colours, curves, facts, findings, measures, tiles, w
 from salcheck.report.cascade import all_cascades
 from salcheck.report.chart import Chart
 from salcheck.report.matrix import matrices
-from salcheck.report.rows import grouped, records
-
-if TYPE_CHECKING:
-    from salcheck.results.result import Result
+from salcheck.report.tables import RunTables, grouped, records
 
 # All maps together. At four or five bits a pixel, this keeps the page to a few megabytes.
 PIXELS = 5_000_000
@@ -27,7 +22,7 @@ def render(template_name: str, **context: object) -> str:
     return _templates().get_template(template_name).render(context)
 
 
-def as_page(result: Result) -> bytes:
+def as_page(result: RunTables) -> bytes:
     cascades = all_cascades(result)
     count = sum(len(cascade.rows) * len(cascade.columns) for cascade in cascades)
     page = render(
@@ -43,12 +38,12 @@ def as_page(result: Result) -> bytes:
     return page.encode(errors="replace")
 
 
-def as_fragment(result: Result) -> str:
+def as_fragment(result: RunTables) -> str:
     """The findings and matrices for a notebook: no script, and none of the user's inputs."""
     return render("notebook.html", **_overview(result))
 
 
-def saved_note(result: Result) -> str:
+def saved_note(result: RunTables) -> str:
     """Where the page is, and what of the user's data it holds."""
     if result.folder is None:
         return "Nothing was saved. Give `out` a folder to get the report."
@@ -63,7 +58,7 @@ def saved_note(result: Result) -> str:
     )
 
 
-def _overview(result: Result) -> dict[str, Any]:
+def _overview(result: RunTables) -> dict[str, Any]:
     return {
         "result": result,
         "run": result.run,

@@ -24,11 +24,17 @@ def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style)
 
 
-def table(*headings: str) -> Table:
+def table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]] = ()) -> Table:
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         made.add_column(plain(heading), overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     return made
+
+
+def section(title: str, *body: RenderableType, caption: str = "") -> list[RenderableType]:
+    return ["", plain(title, "bold") + plain(caption), *body]
 
 
 def listing(rows: Mapping[str, str | list[str]]) -> Table:

@@ -22,7 +22,7 @@ from salcheck.results.folder import (
     remove_figures,
 )
 from salcheck.results.ownership import FILE_LIST, OwnFiles
-from salcheck.saving import checksum, write_atomically
+from salcheck.saving import checksum, read_record, write_atomically
 
 RESULTS = Path("salcheck-results")
 LOCK = ".salcheck.lock"
@@ -58,8 +58,8 @@ class Claim:
 
     def __init__(self, folder: Path, identity: dict[str, str], overwrite: bool) -> None:
         self.folder, self.work, self._identity = folder, folder / WORK, identity
-        held, decided = self._held(), holds_decisions(folder)
-        if decided and identity != ABLATION:
+        held = _hashes_in(self.work / "identity.json") or _hashes_in(folder / "run.json")
+        if holds_decisions(folder) and identity != ABLATION:
             raise SalcheckError(
                 f"{folder} holds an ablation and its record of looks at the test split, which not"
                 " even --overwrite replaces. Choose another folder."
@@ -80,7 +80,7 @@ class Claim:
                 f"{folder} holds {what}. Choose another folder, or pass --overwrite"
                 " (overwrite=True), which replaces only salcheck's own files."
             )
-        if not overwrite and (folder / "run.json").is_file():
+        if not overwrite:
             refuse_newer(folder / "run.json")
         OwnFiles(folder).refuse_others(ABLATION_FILES if identity == ABLATION else FILES)
 
@@ -102,11 +102,10 @@ class Claim:
         record = {"format": FORMAT, "hashes": self._identity}
         write_atomically(self.work / "identity.json", json.dumps(record).encode())
 
-    def _held(self) -> dict[str, str]:
-        for path in (self.work / "identity.json", self.folder / "run.json"):
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                return dict(json.loads(path.read_bytes())["hashes"])
-        return {}
+
+def _hashes_in(path: Path) -> dict[str, str]:
+    hashes = read_record(path).get("hashes")
+    return hashes if isinstance(hashes, dict) else {}
 
 
 @contextmanager

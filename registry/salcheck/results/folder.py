@@ -2,20 +2,18 @@
 
 import io
 import json
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from salcheck.errors import SalcheckError
+from salcheck.report.markup import as_csv
 from salcheck.report.page import as_page
-from salcheck.report.spreadsheet import as_csv
 from salcheck.results.ownership import OwnFiles
 from salcheck.results.result import Result
-from salcheck.saving import checksum
+from salcheck.saving import checksum, read_record
 
 FORMAT = 1
 TABLES = ("summary", "pairs", "problems", "agreement", "measures", "pictures")
@@ -31,31 +29,25 @@ def save(result: Result, folder: Path) -> None:
     remove_figures(folder)
     own, files = OwnFiles(folder), {}
     for name in TABLES:
-        table, content = getattr(result, name), io.BytesIO()
-        (_packed(table) if name == "pictures" else table).to_parquet(content, index=False)
-        own.write(f"{name}.parquet", content.getvalue())
-        files[f"{name}.parquet"] = checksum(content.getvalue())
+        table = _packed(result.pictures) if name == "pictures" else getattr(result, name)
+        own.write(f"{name}.parquet", content := table.to_parquet(index=False))
+        files[f"{name}.parquet"] = checksum(content)
     result.run |= {"format": FORMAT, "files": files}
     result.folder = folder
     own.write("run.json", json.dumps(result.run, indent=1).encode())
-    write_views(result, folder)
+    for name, view in views(result).items():
+        own.write(name, view)
 
 
-def write_views(result: Result, folder: Path) -> None:
+def views(result: Result) -> dict[str, bytes]:
     """The files for people, which can always be made again from the tables."""
-    own = OwnFiles(folder)
-    own.write("summary.csv", as_csv(result.summary))
-    own.write("report.html", as_page(result))
+    return {"summary.csv": as_csv(result.summary), "report.html": as_page(result)}
 
 
-def write_figures(files: Iterable[tuple[str, bytes]], folder: Path) -> int:
-    """Write files that go when the result is replaced. Returns how many."""
+def write_figures(files: dict[str, bytes], folder: Path) -> None:
+    """Write files that go when the result is replaced."""
     (folder / FIGURES).mkdir(exist_ok=True)
-    own, made = OwnFiles(folder / FIGURES, FIGURE_LIST), dict(files)
-    own.refuse_others(made)
-    for name, content in made.items():
-        own.write(name, content)
-    return len(made)
+    OwnFiles(folder / FIGURES, FIGURE_LIST).write_unless_taken(files)
 
 
 def remove_figures(folder: Path) -> None:
@@ -84,7 +76,7 @@ def load(folder: str | Path) -> Result:
 
 
 def load_tables(folder: Path) -> Result:
-    if not (folder / "run.json").is_file():
+    if not (record := folder / "run.json").is_file():
         if holds_decisions(folder):
             raise SalcheckError(
                 f"{folder} holds an ablation, which has no matrix. See its {DECISION} and"
@@ -93,12 +85,14 @@ def load_tables(folder: Path) -> Result:
         if (folder / WORK).is_dir():
             raise SalcheckError(f"the run in {folder} is not finished. Run it again to go on.")
         raise SalcheckError(f"{folder} holds no result: there is no run.json.")
-    run = _read_record(folder / "run.json")
-    tables = {}
+    refuse_newer(record)
+    run, tables = read_record(record), {}
+    if run.get("format") != FORMAT or not isinstance(run.get("files"), dict):
+        raise SalcheckError(f"{record} is damaged, or is not salcheck's: it names no known format.")
     for name in TABLES:
         path = folder / f"{name}.parquet"
         content = path.read_bytes() if path.is_file() else None
-        if content is None or checksum(content) != run.get("files", {}).get(path.name):
+        if content is None or checksum(content) != run["files"].get(path.name):
             raise SalcheckError(
                 f"{path} is {'missing' if content is None else 'damaged'}. Running the suite"
                 " into this folder again restores it from the saved work."
@@ -108,24 +102,12 @@ def load_tables(folder: Path) -> Result:
     return Result(**tables, run=run, folder=folder)
 
 
-def _read_record(path: Path) -> dict[str, Any]:
-    refuse_newer(path)
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise SalcheckError(f"{path} is damaged: {error}") from error
-    if record.get("format") != FORMAT or not isinstance(record.get("files"), dict):
-        raise SalcheckError(f"{path} is damaged, or is not salcheck's: it names no known format.")
-    return record
-
-
 def refuse_newer(path: Path) -> None:
-    with suppress(ValueError, LookupError, TypeError):
-        if (found := json.loads(path.read_bytes())["format"]) > FORMAT:
-            raise SalcheckError(
-                f"{path} has format version {found}, which is newer than the version {FORMAT}"
-                " that this salcheck reads. Upgrade salcheck."
-            )
+    if isinstance(found := read_record(path).get("format"), int | float) and found > FORMAT:
+        raise SalcheckError(
+            f"{path} has format version {found}, which is newer than the version {FORMAT} that"
+            " this salcheck reads. Upgrade salcheck."
+        )
 
 
 def _packed(pictures: pd.DataFrame) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from salcheck.errors import SalcheckError
-from salcheck.report.spreadsheet import as_csv
+from salcheck.report.markup import as_csv
 from salcheck.saving import checksum, write_atomically
 
 FILE_LIST = ".salcheck-files.csv"
@@ -38,6 +38,11 @@ class OwnFiles:
                     f"{path} was not written by salcheck, so not even --overwrite replaces it."
                     " Move it away, or choose another folder."
                 )
+
+    def write_unless_taken(self, files: dict[str, bytes]) -> None:
+        self.refuse_others(files)
+        for name, content in files.items():
+            self.write(name, content)
 
     def write(self, name: str, content: bytes) -> None:
         """A file that was edited or damaged, or has appeared during the run, is moved aside."""

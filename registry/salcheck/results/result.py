@@ -1,35 +1,25 @@
 """What a run gives back."""
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError, suggest
 from salcheck.privacy import public, secrets_in
-from salcheck.report import markup
+from salcheck.report import markup, page, terminal
 from salcheck.report.matrix import Matrix, matrices
+from salcheck.report.tables import RunTables, chosen
 from salcheck.stats import overview
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(repr=False, eq=False)
-class Result:
+class Result(RunTables):
     """The tables of a run. `run` is what `run.json` holds; `folder` is where it is saved."""
-
-    summary: pd.DataFrame
-    pairs: pd.DataFrame
-    problems: pd.DataFrame
-    agreement: pd.DataFrame
-    measures: pd.DataFrame
-    pictures: pd.DataFrame
-    run: dict[str, Any]
-    folder: Path | None = None
 
     def matrix(self, values: str = "retained", by_stage: bool = False) -> pd.DataFrame:
         """Explainers down; randomizations and metrics across, each at its worst stage.
@@ -55,16 +45,6 @@ class Result:
     def verdicts(self) -> pd.DataFrame:
         """A verdict for each explainer, view and randomization, over its stages and metrics."""
         return overview.verdicts(self.summary)
-
-    @property
-    def metric_agreement(self) -> pd.DataFrame:
-        """How far each two metrics agree on the explainers' ranking."""
-        return overview.metric_agreement(self.summary)
-
-    @property
-    def unmet(self) -> list[str]:
-        """The cells that fall short of the suite's requirements."""
-        return list(self.run["unmet"])
 
     @property
     def ok(self) -> bool:
@@ -102,34 +82,26 @@ class Result:
         return markup.as_latex(self._matrices(randomization))
 
     def _matrices(self, randomization: str | None) -> list[Matrix]:
-        found = {matrix.randomization: matrix for matrix in matrices(self)}
-        if randomization is not None and randomization not in found:
-            raise SalcheckError(
-                f"there is no randomization {randomization!r}. {suggest(randomization, found)}"
-            )
-        return [matrix for label, matrix in found.items() if randomization in (None, label)]
+        found = matrices(self)
+        return found if randomization is None else chosen(found, "randomization", randomization)
 
     def _repr_html_(self) -> str:
-        from salcheck.report.page import as_fragment
-
-        return as_fragment(self)
+        return page.as_fragment(self)
 
     def __repr__(self) -> str:
-        from salcheck.report.terminal import as_text
-
-        return as_text(self)
+        return terminal.as_text(self)
 
 
 def made_public(result: Result) -> Result:
     """Without secrets and absolute paths, since results are passed around."""
     run, secrets = deepcopy(result.run), secrets_in([result.run["suite"], result.run.get("task")])
     suite = run["suite"]
-    places = [(suite, "model"), (suite, "data"), (suite, "training"), (run["data"], "sample_names")]
-    places += [(plugin, "options") for kind in KINDS for plugin in suite.get(f"{kind}s", ())]
+    plugins = [plugin for kind in KINDS for plugin in suite.get(f"{kind}s", ())]
     for table, key in (
-        *places,
-        (suite, "task"),
+        *((suite, key) for key in ("model", "data", "training", "task")),
+        *((plugin, "options") for plugin in plugins),
         (run, "task"),
+        (run["data"], "sample_names"),
         (run.get("plan", {}), "deviations"),
     ):
         if key in table:

@@ -1,0 +1,57 @@
+"""What a report is made from: a run's tables, and their rows as plain records."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from salcheck.errors import SalcheckError, suggest
+from salcheck.stats import overview
+
+
+@dataclass(repr=False, eq=False)
+class RunTables:
+    summary: pd.DataFrame
+    pairs: pd.DataFrame
+    problems: pd.DataFrame
+    agreement: pd.DataFrame
+    measures: pd.DataFrame
+    pictures: pd.DataFrame
+    run: dict[str, Any]
+    folder: Path | None = None
+
+    @property
+    def metric_agreement(self) -> pd.DataFrame:
+        """How far each two metrics agree on the explainers' ranking."""
+        return overview.metric_agreement(self.summary)
+
+    @property
+    def unmet(self) -> list[str]:
+        """The cells that fall short of the suite's requirements."""
+        return list(self.run["unmet"])
+
+
+def records(table: pd.DataFrame) -> list[Any]:
+    """Named tuples, which are quicker to group than a DataFrame. Missing words are empty."""
+    words = [name for name in ("verdict", "reason", "versus_control") if name in table]
+    filled = {name: [w if isinstance(w, str) else "" for w in table[name]] for name in words}
+    return list(table.assign(**filled).itertuples(index=False))
+
+
+def grouped(rows: Iterable[Any], *fields: str) -> dict[Any, list[Any]]:
+    """Rows by the value of one field, or the tuple of several, in the order they first appear."""
+    key, groups = attrgetter(*fields), dict[Any, list[Any]]()
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def chosen(rows: Iterable[Any], field: str, value: object) -> list[Any]:
+    """The rows with this value in a field. None asks for the first value that there is."""
+    groups = grouped(rows, field)
+    if value is not None and value not in groups:
+        raise SalcheckError(f"there is no {field} {value!r}. {suggest(value, map(str, groups))}")
+    return next(iter(groups.values())) if value is None else groups[value]
