@@ -10,6 +10,7 @@ from salcheck.errors import SalcheckError
 from salcheck.inputs.data import DataTable, load_data
 from salcheck.inputs.hub import Preprocess
 from salcheck.inputs.models import ModelTable, load_model
+from salcheck.inputs.suite_file import SuiteFile
 from salcheck.schema import validate
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 50, 3), dtype=np.uint8))
@@ -182,3 +183,108 @@ def test_preprocessing_that_would_cut_to_8_bits_is_refused():
     preprocess = Preprocess(lambda values: (values * 255).round(), 3)
     with pytest.raises(SalcheckError, match="would cut it to 8 bits"):
         preprocess(torch.rand(1, 8, 8))
+
+
+def test_none_passes_none_so_that_torchvision_downloads_nothing(tmp_path, monkeypatch):
+    segmentation = pytest.importorskip("torchvision.models.segmentation")
+    monkeypatch.delattr("torchvision.models._api.load_state_dict_from_url")
+    saved = segmentation.lraspp_mobilenet_v3_large(num_classes=3, weights_backbone=None)
+    torch.save(saved.state_dict(), tmp_path / "w.pt")
+    keys = {
+        "factory": "torchvision.models.segmentation:lraspp_mobilenet_v3_large",
+        "arguments": {"num_classes": 3},
+        "weights": "w.pt",
+    }
+    loaded = load(tmp_path, none="weights_backbone", **keys)
+    torch.testing.assert_close(loaded.model.state_dict(), saved.state_dict())
+    with pytest.raises(SalcheckError, match="'num_classes' is in both"):
+        load(tmp_path, none=["num_classes"], **keys)
+
+
+def two_shapes(base):
+    (base / "p").mkdir()
+    pictures = [PICTURE, PICTURE.rotate(90, expand=True)]
+    for index, picture in enumerate(pictures):
+        picture.save(base / f"p/{index}.png")
+    return pictures
+
+
+def by_torchvision(pictures, mean, std):
+    from torchvision import transforms as t
+
+    steps = t.Compose([t.Resize(36), t.CenterCrop(32), t.ToTensor(), t.Normalize(mean, std)])
+    return torch.stack([steps(picture) for picture in pictures])
+
+
+def test_a_detector_takes_its_size_from_the_suite_and_keeps_its_normalization(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=16, num_queries=3, id2label={0: "ant", 1: "bee"}, **sizes
+    )
+    saved = transformers.DetrForObjectDetection(config).eval()
+    saved.save_pretrained(tmp_path / "m")
+    mean, std = [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]
+    transformers.DetrImageProcessor(image_mean=mean, image_std=std).save_pretrained(tmp_path / "m")
+    expected = by_torchvision(two_shapes(tmp_path), mean, std)
+    (tmp_path / "s.toml").write_text(
+        '[model]\nhub = "m"\n[data]\ninputs = "p"\nresize = 36\ncrop = 32\n'
+    )
+    file = SuiteFile.find(tmp_path / "s.toml")
+    data = file.load(file.keys.data)
+    assert (file.task, data.class_names) == ("detection", ["ant", "bee"])
+    torch.testing.assert_close(data.inputs, expected)
+    torch.testing.assert_close(file.model.model(expected).logits, saved(expected).logits)
+    with pytest.raises(SalcheckError, match="Set resize"):
+        file.load(DataTable(inputs="p"))
+
+
+def test_a_segmenter_settles_its_task(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.SegformerConfig(
+        depths=[1] * 4, hidden_sizes=[8] * 4, num_attention_heads=[1] * 4, decoder_hidden_size=8
+    )
+    config.id2label = {0: "sky", 1: "road"}
+    saved = transformers.SegformerForSemanticSegmentation(config).eval()
+    saved.save_pretrained(tmp_path / "m")
+    loaded, inputs = load(tmp_path, hub="m"), torch.rand(1, 3, 32, 32)
+    assert (loaded.task, loaded.class_names) == ("segmentation", ["sky", "road"])
+    torch.testing.assert_close(loaded.model(inputs).logits, saved(inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("problem", "task"),
+    [(None, None), ("regression", "regression"), ("multi_label_classification", "multilabel")],
+)
+def test_a_problem_type_settles_the_task(tmp_path, vit, problem, task):
+    vit[0].config.problem_type = problem
+    vit[0].save_pretrained(tmp_path / "m")
+    assert load(tmp_path, hub="m").task == task
+
+
+@pytest.mark.parametrize("hub", ["headless", "whole"])
+def test_an_embedding_takes_the_backbone_and_no_fresh_pooler(tmp_path, vit, hub):
+    with pytest.raises(SalcheckError, match='task = "embedding"'):
+        load(tmp_path, hub="headless")
+    loaded, inputs = (
+        load_model(ModelTable(hub=hub), tmp_path, "embedding"),
+        torch.rand(1, 3, 16, 16),
+    )
+    output = loaded.model(inputs)
+    torch.testing.assert_close(output.last_hidden_state, vit[0].vit(inputs).last_hidden_state)
+    assert output.pooler_output is None and loaded.class_names is None
+
+
+def test_a_timm_backbone_is_for_embeddings_only(tmp_path):
+    timm = pytest.importorskip("timm")
+    saved = timm.create_model("test_resnet", num_classes=0).eval()
+    timm.models._hub.save_for_hf(saved, tmp_path / "m", safe_serialization=True)
+    with pytest.raises(SalcheckError, match='task = "embedding"'):
+        load(tmp_path, hub="m")
+    loaded = load_model(ModelTable(hub="m"), tmp_path, "embedding")
+    statistics = saved.pretrained_cfg["mean"], saved.pretrained_cfg["std"]
+    expected = by_torchvision(two_shapes(tmp_path), *statistics)
+    data = load_data(DataTable(inputs="p", resize=36, crop=32), tmp_path, loaded)
+    torch.testing.assert_close(data.inputs, expected)
+    torch.testing.assert_close(loaded.model(expected), saved(expected))

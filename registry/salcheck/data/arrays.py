@@ -1,7 +1,7 @@
 """Tensors, arrays and datasets behind one reader that works a few rows at a time."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from salcheck.seeding import derive, seeded
 
 KEPT_BYTES = 256 << 20
 BLOCK_BYTES = 32 << 20
-_INPUT_KEYS = ("pixel_values", "inputs", "input", "image", "x")
-_LABEL_KEYS = ("labels", "label", "target", "y")
+INPUT_NAMES = ("inputs", "input", "pixel_values", "images", "image", "img", "features", "x", "data")
+LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -118,7 +118,7 @@ class RowReader:
         for index in indices.tolist():
             # Seeded, so that a dataset with random augmentation gives one picture a sample.
             with user_code(f"{self.name}: sample {index}"), seeded("sample", index):
-                row, label = _unpack(self.source[index])
+                row, label = unpack_item(self.source[index])
                 rows.append(as_tensor(row))
             if tuple(rows[-1].shape) != (shape := getattr(self, "shape", tuple(rows[0].shape))):
                 raise SalcheckError(
@@ -133,13 +133,23 @@ class RowReader:
         return torch.stack(rows), labels
 
 
-def _unpack(item: Any) -> tuple[Any, Any]:
-    """A dataset's item as (input, label)."""
+def unpack_item(item: Any) -> tuple[Any, Any]:
+    """A dataset's item as its input, and its label or None."""
     if isinstance(item, Mapping):
-        key = next((key for key in _INPUT_KEYS if key in item), None)
-        if key is None:
-            raise SalcheckError(f"none of its keys {list(item)} is one of {list(_INPUT_KEYS)}.")
-        return item[key], next((item[key] for key in _LABEL_KEYS if key in item), None)
-    if isinstance(item, tuple | list) and isinstance(item[0], Tensor | np.ndarray) and item[0].ndim:
+        sample, label = (
+            next((item[key] for key in keys if key in item), None)
+            for keys in (INPUT_NAMES, LABEL_NAMES)
+        )
+        if sample is None:
+            raise SalcheckError(f"items have the keys {list(item)}. Call the input 'inputs'.")
+        return sample, label
+    if isinstance(item, tuple | list) and not _is_plain_list(item):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
+
+
+def _is_plain_list(item: Sequence[Any]) -> bool:
+    """Whether it is one input, written as a list of numbers or of equally long lists."""
+    if all(type(part) is type(item) for part in item):
+        return len(set(map(len, item))) == 1
+    return np.isscalar(item[0]) or getattr(item[0], "ndim", None) == 0

@@ -9,28 +9,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from salcheck.data.columns import check_spelling
+from salcheck.data.columns import Indices, Labels, check_spelling
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.arrays import as_array, open_array
+from salcheck.inputs.classes import class_indices, own_class_indices
+from salcheck.inputs.columns import Column, column_of_values
 from salcheck.inputs.data_table import DataTable
 from salcheck.inputs.features import feature_columns, read_features, training_order
 from salcheck.inputs.groups import refuse_ungrouped_people
-from salcheck.inputs.labels import class_indices, own_class_indices
+from salcheck.inputs.labels import are_numbers, label_numbers, on_input_grid
 from salcheck.inputs.masks import load_masks
-from salcheck.inputs.metadata import Column, Metadata, column_of_values, label_column
+from salcheck.inputs.metadata import Metadata, group_column, label_column
 from salcheck.inputs.models import LoadedModel
 from salcheck.inputs.paths import find_entry
-from salcheck.inputs.preparation import RowReader, input_reader
-from salcheck.inputs.probe import Probe
-from salcheck.inputs.readers import ArrayReader
-from salcheck.inputs.rows import LazyRows, Rows, held_or_streamed
+from salcheck.inputs.preparation import Samples, input_reader
+from salcheck.inputs.probe import BlankRuns
+from salcheck.inputs.readers import ArrayReader, PictureReader
+from salcheck.inputs.rows import LazyRows, held_or_streamed
 from salcheck.inputs.selection import in_split, split_names, spread
 from salcheck.inputs.sheets import Sheet
 from salcheck.inputs.sources import Items, Source, open_source
 
 __all__ = ["DataTable", "LoadedData", "groups_by_split", "load_data"]
-
-_GROUP_NAMES = ("group", "groups")
 
 
 @dataclass
@@ -38,15 +38,27 @@ class LoadedData:
     """The chosen samples, in the order of their source. `ids` are their rows in it."""
 
     inputs: Tensor | LazyRows
-    labels: NDArray[np.int64] | None
+    labels: Labels | None
     groups: NDArray[np.str_] | None
     masks: Tensor | LazyRows | None
     valid: Tensor | LazyRows | None
     extra_inputs: dict[str, Tensor]
-    ids: Rows
+    ids: Indices
     names: list[str] | None
     class_names: list[str] | None
     feature_names: list[str] | None
+
+
+@dataclass
+class _Chosen:
+    """The inputs of some rows, and the number of outputs that the model gives for one."""
+
+    inputs: Tensor | LazyRows
+    shape: tuple[int, ...]
+    read: ArrayReader | PictureReader
+    extra_inputs: dict[str, Tensor]
+    feature_names: list[str] | None
+    outputs: int | None
 
 
 def load_data(
@@ -54,58 +66,70 @@ def load_data(
     base: Path,
     model: LoadedModel | None = None,
     seed: int = 0,
-    explained: DataTable | None = None,
+    features_of: DataTable | None = None,
+    task: str | None = None,
+    explained: str | None = None,
 ) -> LoadedData:
     """Choose and read the samples. The model settles layout, channels and class order.
 
-    Training data gets its features in the order of the `explained` samples.
+    Training data gets its features in the order that they have in `features_of`.
     """
     source = open_source(table, base)
+    if task == "detection" and isinstance(source.inputs, Items):
+        source.inputs = replace(source.inputs, labelled=False)  # Its items come with boxes.
     metadata = Metadata(source, table, base)
     with located("data.labels"):
         labels = label_column(metadata, table)
     with located("data.group"):
-        groups = metadata.column(table.group, _GROUP_NAMES) if table.group else None
-    rows = _choose_rows(table, metadata, labels, groups, seed)
+        groups = group_column(metadata, table)
+    pool = _rows_of_split(table, metadata, groups)
+    with located("data.limit"):
+        pool, pool_labels = _pool_for_limit(pool, table.limit, source, labels, groups, seed)
+
+    # Only the model's output tells whole numbers from classes, and it takes a sample to get that.
+    class_names = table.classes or (model.class_names if model else None)
+    named_classes = class_names or source.class_names
+    with located("data.labels"):
+        numeric = are_numbers(pool_labels, task, named_classes, None)
+    rows = _limited(pool, table.limit, None if numeric else pool_labels, groups, seed)
+    chosen = _read_inputs(table, metadata, rows, model, features_of, explained)
+    if not numeric and (numeric := are_numbers(pool_labels, task, named_classes, chosen.outputs)):
+        rows = _limited(pool, table.limit, None, groups, seed)
+        chosen = _read_inputs(table, metadata, rows, model, features_of, explained)
+
     if table.group is None:
         with located("data.group"):
             refuse_ungrouped_people(metadata, labels, rows)
-    extra_inputs = _extra_inputs(table, metadata, rows)
-    probe = Probe(model.model if model else None, extra_inputs)
-
-    with located("data.factory" if table.factory else "data.inputs"):
-        samples, feature_names = _samples(source, table, rows)
-        read = input_reader(samples, rows, table, model.preprocess if model else None, probe)
-        if explained and feature_names and isinstance(read, ArrayReader):
-            wanted = _feature_names(explained, base)
-            if wanted and (order := training_order(feature_names, wanted)):
-                read, feature_names = replace(read, feature_order=order), wanted
-        inputs = held_or_streamed(read, rows)
-        shape = tuple(inputs[0].shape)
     masks, valid = (
-        load_masks(key, table, metadata, rows, read, shape) for key in ("masks", "valid")
+        load_masks(key, table, metadata, rows, chosen.read, chosen.shape)
+        for key in ("masks", "valid")
     )
     with located("data.labels"):
-        indices = None
-        class_names = table.classes or (model.class_names if model else None)
-        if labels := labels or _labels_of_items(source, rows):
-            written, count = list(labels.filled(rows, source, "label")), probe.class_count(shape)
-            indices, class_names = (
+        values, own = None, labels.at(rows) if labels else _labels_of_items(source, rows)
+        if own and (numeric or are_numbers(own, task, named_classes, chosen.outputs)):
+            values = label_numbers(own, source.called(rows), table.decimal)
+            if isinstance(chosen.read, PictureReader):
+                values = on_input_grid(values, chosen.read, rows)
+        elif own:
+            written = list(own.filled(source.called(rows), "label"))
+            gives_classes = task in (None, "classification", "multilabel")
+            count = max(2, chosen.outputs) if chosen.outputs and gives_classes else None
+            values, class_names = (
                 own_class_indices(written, source.class_names, class_names, count)
                 if source.class_names and not table.labels
-                else class_indices(written, labels.values, class_names or source.class_names, count)
+                else class_indices(written, (labels or own).values, named_classes, count)
             )
     return LoadedData(
-        inputs=inputs,
-        labels=indices,
+        inputs=chosen.inputs,
+        labels=values,
         groups=groups.values[rows].astype(str) if groups else None,
         masks=masks,
         valid=valid,
-        extra_inputs=extra_inputs,
+        extra_inputs=chosen.extra_inputs,
         ids=rows,
         names=[source.names[row] for row in rows] if source.names else None,
         class_names=class_names or source.class_names,
-        feature_names=feature_names,
+        feature_names=chosen.feature_names,
     )
 
 
@@ -114,20 +138,17 @@ def groups_by_split(table: DataTable, base: Path) -> dict[str, set[str]]:
     if not table.group:
         return {}
     metadata = Metadata(open_source(table, base), table, base)
-    if not metadata.has("split"):
-        return {}
     rows = metadata.described()
     with located("data.group"):
-        groups = metadata.column(table.group, _GROUP_NAMES).values[rows]
-        check_spelling(groups)
+        if not metadata.has("split") or not (column := group_column(metadata, table)):
+            return {}
+        check_spelling(groups := column.values[rows])
     splits = split_names(metadata.column("split").values[rows])
     return {split: set(groups[splits == split]) - {""} for split in dict.fromkeys(splits) if split}
 
 
-def _choose_rows(
-    table: DataTable, metadata: Metadata, labels: Column | None, groups: Column | None, seed: int
-) -> Rows:
-    source, rows = metadata.source, metadata.described()
+def _rows_of_split(table: DataTable, metadata: Metadata, groups: Column | None) -> Indices:
+    rows = metadata.described()
     if not len(rows):
         raise SalcheckError(f"data: {table.inputs or table.factory} holds no samples.")
     if table.split is not None:
@@ -135,39 +156,78 @@ def _choose_rows(
             rows = in_split(rows, metadata.column("split").values, table.split)
     if groups:
         with located("data.group"):
-            check_spelling(groups.filled(rows, source, "group"))
-    if table.limit is None or len(rows) <= table.limit:
-        return rows
+            check_spelling(groups.at(rows).filled(metadata.source.called(rows), "group"))
+    return rows
 
-    def at_most(limit: int) -> Rows:
-        classes = split_names(labels.values[rows]) if labels else None
-        return spread(rows, limit, classes, groups.values[rows] if groups else None, seed)
 
+def _pool_for_limit(
+    rows: Indices,
+    limit: int | None,
+    source: Source,
+    labels: Column | None,
+    groups: Column | None,
+    seed: int,
+) -> tuple[Indices, Column | None]:
+    """The rows that `limit` draws from, and their labels if it has to spread over them."""
+    if limit is None or len(rows) <= limit:
+        return rows, None
+    if labels:
+        return rows, labels.at(rows) if labels.values.ndim == 1 else None
+    if not isinstance(items := source.inputs, Items) or not items.labelled:
+        return rows, None
+    if (targets := items.attribute("targets")) is not None and len(targets) == len(items):
+        return rows, column_of_values(targets).at(rows)
+    # A label costs the reading of its sample, so the spread is taken from a part.
+    rows = rows if groups else spread(rows, max(500, 5 * limit), None, None, seed)
+    return rows, _labels_of_items(source, rows, maps=False)
+
+
+def _limited(
+    rows: Indices, limit: int | None, labels: Column | None, groups: Column | None, seed: int
+) -> Indices:
+    classes = split_names(labels.values) if labels else None
     with located("data.limit"):
-        if labels is None and isinstance(source.inputs, Items):
-            targets = source.inputs.attribute("targets")
-            if targets is not None and len(targets) == metadata.count:
-                labels = column_of_values(targets)
-            else:
-                # A label costs the reading of its sample, so the spread is taken from a part.
-                rows = rows if groups else at_most(max(500, 5 * table.limit))
-                labels = _labels_of_items(source, rows)
-        return at_most(table.limit)
+        return spread(
+            rows, limit or len(rows), classes, groups.values[rows] if groups else None, seed
+        )
 
 
-def _labels_of_items(source: Source, rows: Rows) -> Column | None:
+def _labels_of_items(source: Source, rows: Indices, maps: bool = True) -> Column | None:
     items = source.inputs
-    if not isinstance(items, Items) or items.pair(rows[0])[1] is None:
+    if not isinstance(items, Items) or not items.labelled:
         return None
-    values = np.full(len(items), "", dtype=object)
-    values[rows] = column_of_values([items.pair(row)[1] for row in rows]).values
-    return Column(values)
+    if (first := items.pair(rows[0])[1]) is None or (not maps and as_array([first]).ndim > 2):
+        return None
+    return column_of_values([items.pair(row)[1] for row in rows])
 
 
-def _samples(source: Source, table: DataTable, rows: Rows) -> tuple[RowReader, list[str] | None]:
+def _read_inputs(
+    table: DataTable,
+    metadata: Metadata,
+    rows: Indices,
+    model: LoadedModel | None,
+    features_of: DataTable | None,
+    explained: str | None,
+) -> _Chosen:
+    extra_inputs = _extra_inputs(table, metadata, rows)
+    probe = BlankRuns(model.model if model else None, extra_inputs, explained)
+    with located("data.factory" if table.factory else "data.inputs"):
+        samples, feature_names = _samples(metadata.source, table, rows)
+        read = input_reader(samples, rows, table, model, probe)
+        if features_of and feature_names and isinstance(read, ArrayReader):
+            wanted = _feature_names(features_of, metadata.base)
+            if wanted and (order := training_order(feature_names, wanted)):
+                read, feature_names = replace(read, feature_order=order), wanted
+        inputs = held_or_streamed(read, rows)
+        shape = tuple(inputs[0].shape)
+    return _Chosen(inputs, shape, read, extra_inputs, feature_names, probe.output_count(shape))
+
+
+def _samples(source: Source, table: DataTable, rows: Indices) -> tuple[Samples, list[str] | None]:
     """The source's samples and the names of its features; a table becomes an array."""
     if not isinstance(sheet := source.inputs, Sheet):
-        if given := table.given("features", "ignore", "header", "decimal"):
+        given = table.given("features", "ignore", "header")
+        if given := given or ([] if table.labels else table.given("decimal")):
             raise SalcheckError(f"`{given[0]}` is for a table of features. Remove it.")
         return sheet, source.feature_names
     columns = feature_columns(sheet, table)
@@ -186,7 +246,7 @@ def _feature_names(table: DataTable, base: Path) -> list[str] | None:
     return source.feature_names
 
 
-def _extra_inputs(table: DataTable, metadata: Metadata, rows: Rows) -> dict[str, Tensor]:
+def _extra_inputs(table: DataTable, metadata: Metadata, rows: Indices) -> dict[str, Tensor]:
     """Floats become float32 and integers int64, as layers and embeddings take them."""
     tensors = {}
     given: dict[str, Any] = metadata.source.extra_inputs | table.extra_inputs

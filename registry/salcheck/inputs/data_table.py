@@ -25,6 +25,13 @@ def _as_group(value: Any) -> Any:
     return _as_text(value)
 
 
+def _as_label_names(value: Any) -> Any:
+    names = [_as_text(name) for name in listed(value)]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"should name a column, a list of columns or a file, not {value!r}.")
+    return names[0] if len(names) == 1 else names
+
+
 def _as_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -40,6 +47,7 @@ Layout = Literal["channels_first", "channels_last", "no_channel"]
 Name = Annotated[str, BeforeValidator(_as_text)]
 Group = Annotated[str | Literal[False] | None, BeforeValidator(_as_group)]
 Names = Annotated[list[Name], BeforeValidator(listed)]
+LabelNames = Annotated[str | list[str], BeforeValidator(_as_label_names)]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Size = Annotated[list[Count], BeforeValidator(listed), Field(min_length=1, max_length=2)]
 
@@ -50,7 +58,7 @@ class DataTable(Table):
     inputs: str | None = None
     factory: str | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
-    labels: Name | None = None
+    labels: LabelNames | None = None
     classes: Names | None = None
     metadata: str | None = None
     masks: str | None = None
@@ -92,6 +100,10 @@ class DataTable(Table):
             twice = max(self.classes, key=self.classes.count)
             raise ValueError(f"`classes` lists {twice!r} twice.")
         return self
+
+    @property
+    def label_names(self) -> list[str]:
+        return listed(self.labels) if self.labels else []
 
     def given(self, *keys: str) -> list[str]:
         """Those of these keys that are set."""

@@ -3,19 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from numbers import Real
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from salcheck.data.arrays import LABEL_NAMES
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, suggest
 from salcheck.inputs.data_table import DataTable
-from salcheck.inputs.names import LABEL_NAMES, fold, is_unnamed, words
+from salcheck.inputs.names import fold, is_unnamed, words
+from salcheck.inputs.numerals import read_numbers
 from salcheck.inputs.sheets import Sheet
-
-if TYPE_CHECKING:
-    from pandas import Series
 
 _NEVER_FEATURES = ("index", "id", "split")
 _DOUBTFUL = re.compile(r"(.*_)?(id|idx|index|label|labels|target|split)|group|fold|subject|patient")
@@ -23,16 +21,20 @@ _DOUBTFUL = re.compile(r"(.*_)?(id|idx|index|label|labels|target|split)|group|fo
 
 def is_bookkeeping(column: str, table: DataTable) -> bool:
     """Whether a column says something about the sample, and so is not a feature."""
-    claimed = [name for name in (table.labels, table.group) if name]
+    claimed = [name for name in (*_label_columns(table), table.group) if name]
     return is_unnamed(column) or fold(column) in (*_NEVER_FEATURES, *map(fold, claimed))
+
+
+def _label_columns(table: DataTable) -> list[str]:
+    return [name.removeprefix(f"{table.inputs}:") for name in table.label_names]
 
 
 def feature_columns(sheet: Sheet, table: DataTable) -> list[str]:
     """The columns to feed to the model, in its order."""
     if table.features:
         columns = [sheet.require(name) for name in table.features]
-        if table.labels and sheet.find(table.labels) in columns:
-            raise SalcheckError(f"{table.labels!r} holds the labels. Take it out of `features`.")
+        if taken := [name for name in _label_columns(table) if sheet.find(name) in columns]:
+            raise SalcheckError(f"{taken[0]!r} holds the labels. Take it out of `features`.")
         return columns
     ignored = [sheet.require(name) for name in table.ignore or []]
     columns = [c for c in sheet.columns if c not in ignored and not is_bookkeeping(c, table)]
@@ -75,34 +77,12 @@ def training_order(training: list[str], explained: list[str]) -> list[int] | Non
 
 
 def read_features(
-    sheet: Sheet, columns: list[str], rows: NDArray[np.int64], decimal: str | None
+    sheet: Sheet, columns: list[str], rows: Indices, decimal: str | None
 ) -> NDArray[np.float64]:
     """These rows and columns as numbers. The first cell that is not a number is an error."""
-    import pandas as pd
-
-    frame = sheet.frame[columns]
-    if frame.select_dtypes(exclude=["number", "bool"]).empty:
-        values = frame.iloc[rows].to_numpy(dtype=np.float64, na_value=np.nan)
-    else:
-        # What is stored as a number has no decimal mark to misread.
-        stored = np.full(frame.shape, np.nan)
-        if sheet.separator is None:
-            stored[:] = frame.astype(object).map(lambda x: x if isinstance(x, Real) else np.nan)
-        texts = np.where(np.isnan(stored), frame.astype("string").fillna(""), "")
-        cells = pd.Series(texts.ravel(), dtype="string")
-        cells = cells.str.normalize("NFKC").str.replace("\u2212", "-").str.lower()
-        decimal = decimal or _decimal_mark(cells, sheet)
-        cells = cells.iloc[np.arange(len(cells)).reshape(frame.shape)[rows].ravel()]
-        thousands = "," if decimal == "." else "."
-        grouped = cells.str.fullmatch(_grouped(thousands + " '", decimal))
-        cells = cells.mask(grouped, cells.str.replace(f"[{thousands} ']", "", regex=True))
-        cells = cells.mask(cells.str.contains(thousands, regex=False), "")
-        cells = cells.str.replace(decimal, ".").replace({"true": "1", "false": "0"})
-        values = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        values = np.where(np.isnan(stored[rows].ravel()), values, stored[rows].ravel())
-    numbers: NDArray[np.float64] = values.reshape(len(rows), len(columns))
+    numbers, decimal = read_numbers(sheet, columns, rows, decimal)
     for row, column in np.argwhere(~np.isfinite(numbers))[:1]:
-        cell = str(frame.iloc[rows[row], column])
+        cell = str(sheet.frame[columns[column]].iloc[rows[row]])
         found = f"holds {cell!r}, which is not a finite number" if cell else "is empty"
         mark = " (this file has decimal commas)" if decimal == "," and "." in cell else ""
         is_text = cell and not mark and np.isnan(numbers[:, column]).all()
@@ -112,27 +92,3 @@ def read_features(
             f'or set ignore = ["{columns[column]}"] if the model does not take this column.'
         )
     return numbers
-
-
-def _grouped(thousands: str, decimal: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
-
-
-def _decimal_mark(cells: "Series", sheet: Sheet) -> str:
-    """The mark that some cell proves, as 1,5 does and 1,234 does not."""
-    numbers = cells[cells.str.fullmatch(r"[-+]?[\d.,' ]*\d(?:e[-+]?\d+)?")]
-    marked = {mark: numbers[numbers.str.contains(mark, regex=False)] for mark in ".,"}
-    proofs = {
-        mark: (~marked[mark].str.fullmatch(_grouped(mark, other))).sum()
-        for mark, other in (".,", ",.")
-    }
-    if any(proofs.values()):
-        return max(proofs, key=lambda mark: proofs[mark])
-    # Where semicolons part the cells, the comma is the custom; elsewhere the point is.
-    usual, unusual = (",", ".") if sheet.separator == ";" else (".", ",")
-    if len(marked[unusual]):
-        raise SalcheckError(
-            f"{sheet.origin}: the {unusual!r} in {marked[unusual].iloc[0]!r} may mark decimals or "
-            'thousands. Set decimal = "," or decimal = ".".'
-        )
-    return usual

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 
-from salcheck.data.columns import bare_name
+from salcheck.data.columns import Indices, bare_name
 from salcheck.errors import SalcheckError
-from salcheck.inputs.metadata import Column, Metadata, column_of
+from salcheck.inputs.columns import Column, column_of
+from salcheck.inputs.metadata import Metadata
 from salcheck.inputs.names import fold
-from salcheck.inputs.rows import Rows
 
 _WHO = r"(patient|subject|subj|participant|person|volunteer|donor)s?"
 _ID = r"(id|ids|uid|uuid|no|nr|num|number|name|code|key|identifier|idx|index|#)"
@@ -16,7 +16,7 @@ _NAMES_PEOPLE = re.compile(
 )
 
 
-def refuse_ungrouped_people(metadata: Metadata, labels: Column | None, rows: Rows) -> None:
+def refuse_ungrouped_people(metadata: Metadata, labels: Column | None, rows: Indices) -> None:
     """Stop if a column says that some of these rows come from one patient or subject."""
     tables = list(metadata.sheets)
     if labels and labels.sheet and labels.sheet_rows is not None:

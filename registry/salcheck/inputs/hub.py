@@ -24,9 +24,17 @@ _LOADER_SETTINGS = re.compile(r"trust_remote_code|weights_only|checkpoint_path|p
 # These say which files to get, so each download needs them.
 _ACCESS_KEYS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _NO_HEAD = (
-    "Its head would be random, so there would be nothing to explain. Choose a classifier, or give "
-    "your fine-tuned checkpoint as `weights`."
+    "Its head would be random, so there would be nothing to explain. Choose a model with a trained "
+    'head, give your fine-tuned checkpoint as `weights`, or set task = "embedding" to use no head.'
 )
+_AUTO_CLASSES = {
+    "classification": "AutoModelForImageClassification",
+    "detection": "AutoModelForObjectDetection",
+    "segmentation": "AutoModelForSemanticSegmentation",
+    "embedding": "AutoModel",
+}
+_TASK_OF_HEAD = {"ObjectDetection": "detection", "SemanticSegmentation": "segmentation"}
+_TASK_OF_PROBLEM = {"regression": "regression", "multi_label_classification": "multilabel"}
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,21 @@ class Preprocess:
             return False
 
 
-Parts = tuple[nn.Module, Preprocess | None, list[str] | None]
+@dataclass
+class LoadedModel:
+    """A model, with what came with it. `normalize` is `preprocess` without resizing or cropping."""
+
+    model: nn.Module
+    preprocess: Preprocessing | None = None
+    class_names: list[str] | None = None
+    normalize: Preprocessing | None = None
+    task: str | None = None
 
 
-def load_from_hub(name: str, base: Path, arguments: Mapping[str, Any], pretrained: bool) -> Parts:
-    """The model, its preprocessing and its class names. Without `pretrained`, no weights."""
+def load_from_hub(
+    name: str, base: Path, arguments: Mapping[str, Any], pretrained: bool, task: str | None
+) -> LoadedModel:
+    """The model, with the head that `task` needs. Without `pretrained`, no weights."""
     if refused := [key for key in arguments if _LOADER_SETTINGS.fullmatch(key)]:
         raise SalcheckError(f"salcheck sets {refused[0]!r} itself. Take it out of `arguments`.")
     name = re.sub(r"^(hf[-_]hub:|https://huggingface\.co/)", "", name)
@@ -78,15 +96,15 @@ def load_from_hub(name: str, base: Path, arguments: Mapping[str, Any], pretraine
         raise SalcheckError(f"`revision` is for a repository, and {name!r} names none. {remedy}")
     try:
         if is_bare:
-            return _from_timm(name, arguments, pretrained)
+            return _from_timm(name, arguments, pretrained, task)
         file = folder / "config.json" if folder else _fetch(name, access)
         if "architecture" not in json.loads(file.read_bytes()):
             settings = {key: value for key, value in arguments.items() if key not in access}
-            return _from_transformers(str(folder or name), settings, access, pretrained)
+            return _from_transformers(str(folder or name), settings, access, pretrained, task)
         source = f"local-dir:{folder}" if folder else f"hf-hub:{name}"
         source += f"@{access['revision']}" if "revision" in access else ""
         settings = {key: value for key, value in arguments.items() if key != "revision"}
-        return _from_timm(source, settings, pretrained)
+        return _from_timm(source, settings, pretrained, task)
     except SalcheckError:
         raise
     except Exception as error:
@@ -96,7 +114,8 @@ def load_from_hub(name: str, base: Path, arguments: Mapping[str, Any], pretraine
                 "load it in a function of yours and name that as `factory`."
             ) from error
         cause = describe(error).partition("\n")[0]
-        raise SalcheckError(f"cannot load {name!r} as an image classifier: {cause}") from error
+        purpose = f"for task = {task!r}" if task else "as a model for pictures"
+        raise SalcheckError(f"cannot load {name!r} {purpose}: {cause}") from error
 
 
 def _require(package: str) -> None:
@@ -118,26 +137,38 @@ def _fetch(name: str, access: Mapping[str, Any]) -> Path:
         ) from error
 
 
-def _from_timm(source: str, arguments: Mapping[str, Any], pretrained: bool) -> Parts:
+def _from_timm(
+    source: str, arguments: Mapping[str, Any], pretrained: bool, task: str | None
+) -> LoadedModel:
     _require("timm")
     import timm
+    from torchvision.transforms import Normalize
 
-    if pretrained and "num_classes" in arguments:
+    if pretrained and arguments.get("num_classes"):
         raise SalcheckError(f"`num_classes` replaces the model's head. {_NO_HEAD}")
     model = timm.create_model(source, pretrained=pretrained, **arguments)
-    if not model.num_classes:
+    if not model.num_classes and task != "embedding":
         raise SalcheckError(
-            "this model has no classification head. Choose a classifier, or give your fine-tuned "
-            "checkpoint as `weights`, with arguments = { num_classes = ... }."
+            "this model has no classification head. Choose a classifier, give your fine-tuned "
+            "checkpoint as `weights`, with arguments = { num_classes = ... }, or set "
+            'task = "embedding".'
         )
     overrides = {key: arguments[key] for key in ("img_size", "in_chans") if key in arguments}
     if isinstance(size := overrides.get("img_size"), list):
         overrides = {"input_size": (overrides.get("in_chans", 3), *size)}
     config = timm.data.resolve_data_config(overrides, model=model)
     channels = config["input_size"][0]
+    loaded = LoadedModel(model, class_names=_timm_class_names(model))
     # With other channels than it was published with, its statistics no longer apply.
-    fits = len(config["mean"]) == channels
-    preprocess = Preprocess(timm.data.create_transform(**config), channels) if fits else None
+    if len(config["mean"]) == channels:
+        loaded.preprocess = Preprocess(timm.data.create_transform(**config), channels)
+        loaded.normalize = Preprocess(Normalize(config["mean"], config["std"]), channels)
+    return loaded
+
+
+def _timm_class_names(model: Any) -> list[str] | None:
+    import timm
+
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
         # From index to name, in any order and maybe with gaps.
@@ -149,26 +180,32 @@ def _from_timm(source: str, arguments: Mapping[str, Any], pretrained: bool) -> P
         subset := timm.data.infer_imagenet_subset({"num_classes": model.num_classes})
     ):
         names = timm.data.ImageNetInfo(subset).label_descriptions(detailed=False)
-    return model, preprocess, list(names) if names and len(names) == model.num_classes else None
+    return list(names) if names and len(names) == model.num_classes else None
 
 
 def _from_transformers(
-    source: str, arguments: Mapping[str, Any], access: Mapping[str, Any], pretrained: bool
-) -> Parts:
+    source: str,
+    arguments: Mapping[str, Any],
+    access: Mapping[str, Any],
+    pretrained: bool,
+    task: str | None,
+) -> LoadedModel:
     _require("transformers")
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+    import transformers
 
     safely = {"trust_remote_code": False}
     with _quiet_transformers():
-        config, unknown = AutoConfig.from_pretrained(
+        config, unknown = transformers.AutoConfig.from_pretrained(
             source, return_unused_kwargs=True, **arguments, **access, **safely
         )
         if unknown := [key for key in arguments if key in unknown]:
             raise SalcheckError(
                 f"its configuration has no {unknown[0]!r}. The number of classes is `num_labels`."
             )
+        head = task if task in _AUTO_CLASSES else _published_head(config)
+        auto_class = getattr(transformers, _AUTO_CLASSES[head])
         if pretrained:
-            model, report = AutoModelForImageClassification.from_pretrained(
+            model, report = auto_class.from_pretrained(
                 source,
                 config=config,
                 dtype=torch.float32,
@@ -179,21 +216,35 @@ def _from_transformers(
                 **safely,
             )
             fresh = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-            if fresh:
+            if head == "embedding" and fresh and all(key.startswith("pooler.") for key in fresh):
+                model.pooler = None  # The backbone of a classifier was trained without one.
+            elif fresh:
                 raise SalcheckError(
                     f"it has no weights for {', '.join(sorted(fresh)[:4])}. {_NO_HEAD}"
                 )
         else:
-            model = AutoModelForImageClassification.from_config(
-                config, dtype=torch.float32, **safely
-            )
-        preprocess = None
+            model = auto_class.from_config(config, dtype=torch.float32, **safely)
+        loaded = LoadedModel(model)
         if _has_image_processor(source, access):
-            processor = AutoImageProcessor.from_pretrained(source, **access, **safely)
+            processor = transformers.AutoImageProcessor.from_pretrained(source, **access, **safely)
             channels = getattr(config, "num_channels", 3)
-            preprocess = Preprocess(partial(_pixel_values, processor), channels)
-    names = [config.id2label.get(index, f"LABEL_{index}") for index in range(config.num_labels)]
-    return model, preprocess, None if all(name.startswith("LABEL_") for name in names) else names
+            sizing = ("do_resize", "do_center_crop", "do_pad")
+            unsized = {step: False for step in sizing if getattr(processor, step, None)}
+            loaded.preprocess = Preprocess(partial(_pixel_values, processor, {}), channels)
+            loaded.normalize = Preprocess(partial(_pixel_values, processor, unsized), channels)
+    if head != "embedding":
+        names = [config.id2label.get(index, f"LABEL_{index}") for index in range(config.num_labels)]
+        loaded.class_names = None if all(name.startswith("LABEL_") for name in names) else names
+        loaded.task = (
+            _TASK_OF_PROBLEM.get(config.problem_type) if head == "classification" else head
+        )
+    return loaded
+
+
+def _published_head(config: Any) -> str:
+    """From the name of the saved class, such as DetrForObjectDetection."""
+    saved_as = (config.architectures or [""])[0]
+    return _TASK_OF_HEAD.get(saved_as.rpartition("For")[2], "classification")
 
 
 def _has_image_processor(source: str, access: Mapping[str, Any]) -> bool:
@@ -222,10 +273,10 @@ def under_current_names(state: dict[str, Tensor], model: Any) -> dict[str, Tenso
     return None if any(report.values()) else dict(renamed.state_dict())
 
 
-def _pixel_values(processor: Any, picture: "Image | Tensor") -> Tensor:
+def _pixel_values(processor: Any, steps: dict[str, bool], picture: "Image | Tensor") -> Tensor:
     layout = {"input_data_format": "channels_first"} if isinstance(picture, Tensor) else {}
     levels = picture * 255 if isinstance(picture, Tensor) else picture
-    pixels: Tensor = processor(levels, return_tensors="pt", **layout)["pixel_values"][0]
+    pixels: Tensor = processor(levels, return_tensors="pt", **layout, **steps)["pixel_values"][0]
     return pixels
 
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.arrays import Array, as_array, open_array
 from salcheck.inputs.data_table import DataTable
@@ -16,10 +17,10 @@ from salcheck.inputs.file_names import FileNames, without_suffix
 from salcheck.inputs.folders import Volumes, open_folder
 from salcheck.inputs.metadata import Metadata
 from salcheck.inputs.paths import find_entry
-from salcheck.inputs.pictures import Picture, is_grey, open_picture
+from salcheck.inputs.pictures import Picture, grid_of, is_grey, open_picture
 from salcheck.inputs.rasters import Raster
 from salcheck.inputs.readers import ArrayReader, PictureReader
-from salcheck.inputs.rows import LazyRows, Rows, held_or_streamed
+from salcheck.inputs.rows import LazyRows, held_or_streamed
 from salcheck.inputs.volumes import is_volume, read_volume, volume_orientation
 
 # Data sets put these after a picture's name to name its mask.
@@ -48,7 +49,7 @@ class MaskReader:
     inputs: ArrayReader | PictureReader
     shape: tuple[int, ...]
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: Indices) -> Tensor:
         if isinstance(self.masks, MaskFiles):
             masks = [self.masks[row] for row in rows]
         else:
@@ -68,9 +69,7 @@ class MaskReader:
             mask = mask[0] if len(mask) == 1 else mask[..., 0] if mask.shape[-1] == 1 else mask
         name, expected = str(row), grid
         if isinstance(self.inputs, PictureReader):
-            picture = self.inputs.picture(row)
-            name = self.inputs.name(row)
-            expected = picture.shape[1:] if isinstance(picture, Raster) else picture.size[::-1]
+            name, expected = self.inputs.name(row), grid_of(self.inputs.picture(row))
             if mask.shape == expected:
                 return self.inputs.pipeline.mask(mask)
         if mask.shape != grid:
@@ -85,7 +84,7 @@ def load_masks(
     key: str,
     table: DataTable,
     metadata: Metadata,
-    rows: Rows,
+    rows: Indices,
     inputs: ArrayReader | PictureReader,
     shape: tuple[int, ...],
 ) -> Tensor | LazyRows | None:
@@ -100,7 +99,7 @@ def load_masks(
         return held_or_streamed(MaskReader(masks, inputs, shape), rows)
 
 
-def _open(name: str, key: str, metadata: Metadata, rows: Rows) -> Array | MaskFiles:
+def _open(name: str, key: str, metadata: Metadata, rows: Indices) -> Array | MaskFiles:
     path, entry = find_entry(name, metadata.base)
     names, inputs = metadata.source.names, metadata.source.inputs
     if is_volume(path.name):
@@ -130,7 +129,7 @@ def _check_orientation(mask: Path, volume: Path) -> None:
         )
 
 
-def _match(names: list[str], rows: Rows, files: FileNames, folder: Path) -> MaskFiles:
+def _match(names: list[str], rows: Indices, files: FileNames, folder: Path) -> MaskFiles:
     owners: dict[Path, int] = {}
     for row in rows:
         path = _mask_file(names[row], files, folder)

@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from salcheck.data.arrays import LABEL_NAMES
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, located, suggest
-from salcheck.inputs.arrays import ARRAY_SUFFIXES, as_array, open_array
+from salcheck.inputs.arrays import ARRAY_SUFFIXES, open_array
+from salcheck.inputs.columns import Column, column_of, column_of_values
 from salcheck.inputs.data_table import DataTable
 from salcheck.inputs.file_names import FileNames, file_column
 from salcheck.inputs.folders import Folder
-from salcheck.inputs.names import LABEL_NAMES, fold, is_number
+from salcheck.inputs.names import fold, is_number
 from salcheck.inputs.paths import find_entry
 from salcheck.inputs.row_keys import (
     Placed,
@@ -23,30 +24,10 @@ from salcheck.inputs.row_keys import (
     check_agreement,
     inverted,
 )
-from salcheck.inputs.rows import Rows
 from salcheck.inputs.sheets import TABLE_SUFFIXES, Sheet, read_sheet
 from salcheck.inputs.sources import Source
 
 _FILE = re.compile(rf".*({'|'.join(map(re.escape, ARRAY_SUFFIXES + TABLE_SUFFIXES))})(:.+)?", re.I)
-
-
-@dataclass
-class Column:
-    """A string for each row of the source; empty where there is none."""
-
-    values: NDArray[Any]
-    sheet: Sheet | None = None
-    sheet_rows: Rows | None = None
-    name: str | None = None
-
-    def filled(self, rows: Rows, source: Source, noun: str) -> NDArray[Any]:
-        """The values of these rows, none of which may be empty."""
-        for row in rows[self.values[rows] == ""][:1]:
-            place = f"sample {source.names[row] if source.names else row}"
-            if self.sheet and self.sheet_rows is not None and self.sheet_rows[row] >= 0:
-                place = self.sheet.place(self.sheet_rows[row])
-            raise SalcheckError(f"{place} has no {noun}. Give it one, or remove it.")
-        return self.values[rows]
 
 
 class Metadata:
@@ -69,7 +50,7 @@ class Metadata:
                 sheet = read_sheet(path, self.encoding, worksheet)
                 self.sheets.insert(0, (sheet, self._line_up(sheet)))
 
-    def described(self) -> Rows:
+    def described(self) -> Indices:
         """The rows of the source that every table has a row for."""
         listed = np.ones(self.count, dtype=bool)
         for _, sheet_rows in self.sheets:
@@ -136,7 +117,7 @@ class Metadata:
             )
         return column_of(sheet, column, self._line_up(sheet))
 
-    def _line_up(self, sheet: Sheet) -> Rows:
+    def _line_up(self, sheet: Sheet) -> Indices:
         """For each row of the source, its row in the sheet, or -1."""
         if self.source.names and (column := file_column(sheet)) is not None:
             files = FileNames(self.source.names)
@@ -153,36 +134,29 @@ class Metadata:
         return sheet_rows
 
 
-def column_of_values(values: Any) -> Column:
-    """A column from an array that is [N], [N, 1] or one-hot."""
-    array = as_array(values)
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
-        array = array.argmax(1)
-    if array.ndim != 1:
-        raise SalcheckError(
-            f"expected a value for each sample, or one-hot rows, not the shape {list(array.shape)}."
-        )
-    text = (array.astype(int) if array.dtype == bool else array).astype(str).astype(object)
-    return Column(np.where(array != array, "", text))
-
-
-def column_of(sheet: Sheet, column: str, sheet_rows: Rows) -> Column:
-    values = np.where(sheet_rows >= 0, sheet.text(column)[sheet_rows], "")
-    return Column(values, sheet, sheet_rows, column)
-
-
 def _natural_order(name: str) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in name.split("/")]
 
 
 def label_column(metadata: Metadata, table: DataTable) -> Column | None:
     """The labels that the table names, or else those that came with the source."""
-    if table.labels:
-        return metadata.column(table.labels, LABEL_NAMES)
+    columns = [metadata.column(name, LABEL_NAMES) for name in table.label_names]
+    if len(columns) > 1:
+        joined = column_of_values(np.column_stack([c.numbers(table.decimal) for c in columns]))
+        return replace(joined, sheet=columns[0].sheet, sheet_rows=columns[0].sheet_rows)
+    if columns:
+        return columns[0]
     if metadata.source.labels is None:
         return None
     column = column_of_values(metadata.source.labels)
     metadata.check_length(column.values, "the factory's 'labels'", in_file_order=False)
     return column
+
+
+def group_column(metadata: Metadata, table: DataTable) -> Column | None:
+    groups = metadata.column(table.group, ("group", "groups")) if table.group else None
+    if groups and groups.values.ndim > 1:
+        raise SalcheckError(
+            f"expected a value for each sample, not the shape {list(groups.values.shape)}."
+        )
+    return groups

@@ -1,19 +1,19 @@
 """The [model] table of a suite, and the model that it describes."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor, nn
 
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.checkpoints import fit_state_dict, read_weights, stored_state_dicts
 from salcheck.inputs.factories import call_factory
-from salcheck.inputs.hub import load_from_hub, under_current_names
+from salcheck.inputs.hub import LoadedModel, load_from_hub, under_current_names
 from salcheck.inputs.paths import find_entry
-from salcheck.inputs.picture_pipeline import Preprocessing
-from salcheck.schema import Table
+from salcheck.schema import Table, listed
+
+__all__ = ["LoadedModel", "ModelTable", "load_model"]
 
 
 class ModelTable(Table):
@@ -21,6 +21,7 @@ class ModelTable(Table):
 
     factory: str | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
+    none: Annotated[list[str], BeforeValidator(listed)] = []
     weights: str | None = None
     hub: str | None = None
 
@@ -31,28 +32,22 @@ class ModelTable(Table):
                 'give either factory = "net.py:Net" (your code that builds the model) or '
                 'hub = "timm/resnet18.a1_in1k" (a name or a folder).'
             )
+        if twice := [name for name in self.none if name in self.arguments]:
+            raise ValueError(f"{twice[0]!r} is in both `arguments` and `none`. Keep one.")
         return self
 
 
-@dataclass
-class LoadedModel:
-    """A model, with the preprocessing and the class names that came with it."""
-
-    model: nn.Module
-    preprocess: Preprocessing | None = None
-    class_names: list[str] | None = None
-
-
-def load_model(table: ModelTable, base: Path) -> LoadedModel:
+def load_model(table: ModelTable, base: Path, task: str | None = None) -> LoadedModel:
     """Build the model and load its weights. Paths are relative to the folder `base`."""
     with located("model.weights"):
         file, entry = (None, None) if table.weights is None else find_entry(table.weights, base)
+    arguments = table.arguments | dict.fromkeys(table.none)
     if table.hub:
         with located("model.hub"):
-            loaded = LoadedModel(*load_from_hub(table.hub, base, table.arguments, file is None))
+            loaded = load_from_hub(table.hub, base, arguments, file is None, task)
     else:
         with located("model.factory"):
-            model = call_factory(str(table.factory), table.arguments, base)
+            model = call_factory(str(table.factory), arguments, base)
             if not isinstance(model, nn.Module):
                 raise SalcheckError(
                     f"{table.factory} returned a {type(model).__name__}, not a torch.nn.Module."

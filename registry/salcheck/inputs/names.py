@@ -3,8 +3,6 @@
 import re
 import unicodedata
 
-LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
-
 
 def fold(name: object) -> str:
     """One spelling for `Scene ID`, `scene-id` and `scene_id`."""

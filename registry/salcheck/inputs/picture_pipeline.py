@@ -59,6 +59,7 @@ class PicturePipeline:
     crop: list[int] | None = None
     scale: float | None = None
     preprocess: Preprocessing | None = None
+    normalize: Preprocessing | None = None
 
     def __call__(self, picture: Picture) -> Tensor:
         if not self.preprocess and self.channels not in (counts := channel_counts(picture)):
@@ -85,18 +86,29 @@ class PicturePipeline:
         if self.preprocess:
             return self.preprocess((_as_floats(planes) / white).clamp(0, 1))
         planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)
-        return with_channels(_as_floats(self._framed(planes)) / white, self.channels)
+        values = with_channels(_as_floats(self._framed(planes)) / white, self.channels)
+        return self.normalize(values.clamp(0, 1)) if self.normalize else values
 
     def mask(self, foreground: NDArray[np.bool_]) -> Tensor:
         """A mask after the same resizing and cropping."""
+        return self._coverage(foreground) > 0
+
+    def label_map(self, labels: NDArray[Any]) -> NDArray[Any]:
+        """A class for each pixel, after the same resizing and cropping."""
+        classes = np.unique(labels)
+        coverage = torch.stack([self._coverage(labels == each) for each in classes])
+        return np.take(classes, coverage.argmax(0).numpy())
+
+    def _coverage(self, foreground: NDArray[np.bool_]) -> Tensor:
+        """Grows with the foreground's share of a pixel, and is positive above a half."""
         from PIL import Image
 
         levels = foreground.astype(np.uint8) * 255
         if self.preprocess is None:
-            return torch.from_numpy(self._framed(levels) > 127)
+            return _as_floats(self._framed(levels)) - 127
         picture = Image.fromarray(levels).convert("RGB")
         grey = self.preprocess(Image.new("RGB", picture.size, (127, 127, 127)))
-        return (self.preprocess(picture) > grey)[0]
+        return (self.preprocess(picture) - grey)[0]
 
     def resized(self, width: int, height: int) -> tuple[int, int]:
         """Width and height after `resize`, which as one number sets the shorter side."""

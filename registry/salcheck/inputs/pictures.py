@@ -85,6 +85,11 @@ def upright_size(picture: Picture) -> tuple[int, int]:
     return picture.size[::-1] if on_its_side else picture.size
 
 
+def grid_of(picture: Picture) -> tuple[int, ...]:
+    """[..., height, width], without the bands."""
+    return picture.shape[1:] if isinstance(picture, Raster) else picture.size[::-1]
+
+
 def is_grey(picture: Picture) -> bool:
     if isinstance(picture, Raster):
         return picture.bands == 1

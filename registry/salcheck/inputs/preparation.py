@@ -4,42 +4,39 @@ from dataclasses import replace
 
 import numpy as np
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.arrays import Array
 from salcheck.inputs.data_table import DataTable
 from salcheck.inputs.folders import Pictures, Volumes
 from salcheck.inputs.layouts import Shape, channels_first, laid_out, layout_of, picture_layout
-from salcheck.inputs.picture_pipeline import (
-    PicturePipeline,
-    Preprocessing,
-    channel_counts,
-    wrong_bands,
-)
-from salcheck.inputs.pictures import Picture, is_grey, opened, upright_size
-from salcheck.inputs.probe import Probe
+from salcheck.inputs.models import LoadedModel
+from salcheck.inputs.picture_pipeline import PicturePipeline, channel_counts, wrong_bands
+from salcheck.inputs.pictures import Picture, grid_of, is_grey, opened, upright_size
+from salcheck.inputs.probe import BlankRuns
 from salcheck.inputs.rasters import Raster
 from salcheck.inputs.readers import ONE_SIZE, ArrayPictures, ArrayReader, PictureReader, take
-from salcheck.inputs.rows import Rows
 from salcheck.inputs.sources import Items
 from salcheck.inputs.volumes import volume_shape
 
-RowReader = Array | Pictures | Volumes | Items
+Samples = Array | Pictures | Volumes | Items
 
 
 def input_reader(
-    samples: RowReader,
-    rows: Rows,
+    samples: Samples,
+    rows: Indices,
     table: DataTable,
-    preprocess: Preprocessing | None,
-    probe: Probe,
+    model: LoadedModel | None,
+    probe: BlankRuns,
 ) -> ArrayReader | PictureReader:
     """The reader for these samples. Whatever is in doubt is settled by the model, or refused."""
     if isinstance(samples, Pictures) or (
         isinstance(samples, Items) and hasattr(samples[rows[0]], "getbands")
     ):
-        return _picture_reader(samples, rows, table, preprocess, probe)
+        return _picture_reader(samples, rows, table, model, probe)
     if isinstance(samples, Volumes):
         _survey_volumes(samples, rows)
+    preprocess = model and model.preprocess
     first = take(samples, rows[:1])
     if first.dtype.kind not in "biuf" or first.ndim < 2 or not first.size:
         raise SalcheckError(
@@ -62,7 +59,7 @@ def input_reader(
         if (channels := channels_first(first, layout).shape[1:-2]) not in ((1,), (3,), (4,)):
             raise SalcheckError(f"with layout = {layout!r}, the pictures have {channels} channels.")
         pictures = ArrayPictures(ArrayReader(samples, layout, table))
-        return _picture_reader(pictures, rows, table, preprocess, probe)
+        return _picture_reader(pictures, rows, table, model, probe)
     if for_pictures:
         raise SalcheckError(
             f"`{for_pictures[0]}` is for pictures and uint8 arrays of them, and these samples are "
@@ -73,20 +70,22 @@ def input_reader(
 
 def _picture_reader(
     pictures: Pictures | Items | ArrayPictures,
-    rows: Rows,
+    rows: Indices,
     table: DataTable,
-    preprocess: Preprocessing | None,
-    probe: Probe,
+    model: LoadedModel | None,
+    probe: BlankRuns,
 ) -> PictureReader:
-    if preprocess and not table.given("mean", "std"):
-        if given := table.given("resize", "crop", "channels"):
+    pipeline = PicturePipeline(3, table.resize, table.crop, table.scale)
+    if model and model.preprocess and not table.given("mean", "std"):
+        if table.channels:
             raise SalcheckError(
-                f"the model brings its own preprocessing. Remove `{given[0]}`, or replace all of "
+                "the model brings its own preprocessing. Remove `channels`, or replace all of "
                 "it by giving `mean` and `std` as well."
             )
-        pipeline = PicturePipeline(scale=table.scale, preprocess=preprocess)
-    else:
-        pipeline = PicturePipeline(3, table.resize, table.crop, table.scale)
+        if table.given("resize", "crop"):
+            pipeline = replace(pipeline, normalize=model.normalize)
+        else:
+            pipeline = replace(pipeline, preprocess=model.preprocess)
     reader = PictureReader(pictures, pipeline, table)
     first = reader.picture(rows[0])
     with located(f"sample {reader.name(rows[0])}"):
@@ -102,9 +101,9 @@ def _picture_reader(
     return replace(reader, pipeline=replace(pipeline, channels=channels))
 
 
-def _stack_reader(reader: PictureReader, first: Raster, probe: Probe) -> PictureReader:
+def _stack_reader(reader: PictureReader, first: Raster, probe: BlankRuns) -> PictureReader:
     """The pages of a TIFF may be bands, the slices of a volume, or the rows of one picture."""
-    if reader.pipeline.preprocess:
+    if reader.pipeline.preprocess or reader.pipeline.normalize:
         raise SalcheckError(
             "it has several pages, and the model's own preprocessing takes one picture. Save "
             "single pictures, or replace the preprocessing by giving `mean` and `std`."
@@ -119,14 +118,13 @@ def _stack_reader(reader: PictureReader, first: Raster, probe: Probe) -> Picture
     return replace(reader, layout=reader.table.layout or layout_of(first.shape, accepts))
 
 
-def _channels(reader: PictureReader, first: Picture, all_grey: bool, probe: Probe) -> int:
+def _channels(reader: PictureReader, first: Picture, all_grey: bool, probe: BlankRuns) -> int:
     """The number that the model runs on. Where that leaves a choice, grey stays grey."""
     table, counts = reader.table, channel_counts(first)
     in_colour = not all_grey or len(table.mean or table.std or ()) == 3
     if in_colour and counts[:2] == [1, 3]:
         counts[:2] = 3, 1
-    stored = first.shape[1:] if isinstance(first, Raster) else first.size[::-1]
-    grid = reader.pipeline.framed_shape(stored)
+    grid = reader.pipeline.framed_shape(grid_of(first))
     accepted = next((count for count in counts if probe.accepts((count, *grid))), None)
     if accepted is None and (usual := [n for n in (3, 1) if probe.accepts((n, *grid[-2:]))]):
         if len(grid) > 2:
@@ -137,7 +135,7 @@ def _channels(reader: PictureReader, first: Picture, all_grey: bool, probe: Prob
     return accepted or counts[0]
 
 
-def _survey(reader: PictureReader, rows: Rows) -> bool:
+def _survey(reader: PictureReader, rows: Indices) -> bool:
     """Whether all are grey. Reads the header of every file, so that a bad one stops the run now."""
     pictures, way = reader.pictures, reader.pipeline
     if not isinstance(pictures, Pictures):
@@ -162,7 +160,7 @@ def _survey(reader: PictureReader, rows: Rows) -> bool:
     return all_grey
 
 
-def _survey_volumes(volumes: Volumes, rows: Rows) -> None:
+def _survey_volumes(volumes: Volumes, rows: Indices) -> None:
     names = {volume_shape(volumes.path / volumes.names[row]): volumes.names[row] for row in rows}
     if len(names) > 1:
         first, second, *_ = (f"{name} has the shape {list(shape)}" for shape, name in names.items())

@@ -13,23 +13,24 @@ _BATCH = 2
 
 
 @dataclass
-class Probe:
+class BlankRuns:
     """Runs a model on blank inputs. Without a model, nothing is accepted."""
 
     model: nn.Module | None
     extra_inputs: Mapping[str, Tensor]
+    explained: str | None = None
     _outputs: dict[tuple[int, ...], object] = field(default_factory=dict)
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         """Whether the model runs on samples of this shape."""
         return self._output(shape) is not None
 
-    def class_count(self, shape: tuple[int, ...]) -> int | None:
-        """The number of classes, where the output makes it plain."""
+    def output_count(self, shape: tuple[int, ...]) -> int | None:
+        """How many numbers the model gives a sample, if they are one row of a tensor."""
         logits = self._output(shape)
         if not isinstance(logits, Tensor) or logits.ndim > 2:
             return None
-        return max(2, logits[0].numel())
+        return logits[0].numel()
 
     def _output(self, shape: tuple[int, ...]) -> object:
         if self.model is not None and shape not in self._outputs:
@@ -42,7 +43,11 @@ class Probe:
         modes = {module: module.training for module in model.modules()}
         try:
             with torch.no_grad(), state_kept(model.eval()):
-                output = model(like.new_zeros(_BATCH, *shape), **extra)
+                blank = like.new_zeros(_BATCH, *shape)
+                if self.explained:
+                    output = model(**{self.explained: blank}, **extra)
+                else:
+                    output = model(blank, **extra)
         except (Exception, SystemExit):
             return None
         finally:

@@ -8,17 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.arrays import Array, as_array
 from salcheck.inputs.data_table import DataTable, Layout
 from salcheck.inputs.folders import Pictures, Volumes
 from salcheck.inputs.layouts import channels_first, laid_out
-from salcheck.inputs.picture_pipeline import (
-    PicturePipeline,
-)
+from salcheck.inputs.picture_pipeline import PicturePipeline
 from salcheck.inputs.pictures import Picture
 from salcheck.inputs.rasters import Raster
-from salcheck.inputs.rows import Rows, stack
+from salcheck.inputs.rows import stack
 from salcheck.inputs.sources import Items
 
 if TYPE_CHECKING:
@@ -36,14 +35,14 @@ class ArrayReader:
     table: DataTable
     feature_order: list[int] | None = None
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: Indices) -> Tensor:
         # One copy changes layout, type and byte order, and leaves the source as it was.
         batch = torch.from_numpy(np.array(self.stored(rows), dtype=np.float32, order="C"))
         return _standardized(
             batch.div_(self.table.scale) if self.table.scale else batch, self.table
         )
 
-    def stored(self, rows: Rows) -> NDArray[Any]:
+    def stored(self, rows: Indices) -> NDArray[Any]:
         """The values as stored, with the channels first."""
         batch = channels_first(take(self.samples, rows), self.layout)
         if (order := self.feature_order) is None:
@@ -78,7 +77,7 @@ class PictureReader:
     table: DataTable
     layout: Layout = "channels_first"
 
-    def __call__(self, rows: Rows) -> Tensor:
+    def __call__(self, rows: Indices) -> Tensor:
         names = [self.name(row) for row in rows]
         samples = []
         for row, name in zip(rows, names, strict=True):
@@ -95,7 +94,7 @@ class PictureReader:
         return self.pictures.names[row] if isinstance(self.pictures, Pictures) else str(row)
 
 
-def take(samples: Array | Volumes | Items, rows: Rows) -> NDArray[Any]:
+def take(samples: Array | Volumes | Items, rows: Indices) -> NDArray[Any]:
     if isinstance(samples, Items | Volumes):
         return as_array([as_array(samples[row]) for row in rows])
     return samples[rows]

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError
 from salcheck.inputs.names import is_unnamed, whole_number, words
-from salcheck.inputs.rows import Rows
 from salcheck.inputs.sheets import Sheet
 
-Placed = tuple[Sheet, Rows]
+Placed = tuple[Sheet, Indices]
 """A table and, for each sample, its row in it or -1."""
 
 _USE_INDEX = "Give it a column `index` with each sample's row in the inputs, counted from 0."
 
 
-def by_shared_key(sheet: Sheet, known: Sequence[Placed], inputs: object) -> Rows | None:
+def by_shared_key(sheet: Sheet, known: Sequence[Placed], inputs: object) -> Indices | None:
     """Match by a column that a table of the samples has too, if there is one."""
     for other, other_rows in known:
         if (column := sheet.find("id")) and (shared := other.find("id")):
@@ -42,7 +42,7 @@ def by_shared_key(sheet: Sheet, known: Sequence[Placed], inputs: object) -> Rows
     return None
 
 
-def by_row_numbers(sheet: Sheet, count: int, inputs: object) -> Rows | None:
+def by_row_numbers(sheet: Sheet, count: int, inputs: object) -> Indices | None:
     """Match by the column that holds the samples' rows, if there is one."""
     if column := sheet.find("index"):
         rows = [whole_number(cell) for cell in sheet.text(column)]
@@ -79,7 +79,7 @@ def by_row_numbers(sheet: Sheet, count: int, inputs: object) -> Rows | None:
     return inverted(samples, count, sheet, column)
 
 
-def inverted(samples: Rows, count: int, sheet: Sheet, column: str) -> Rows:
+def inverted(samples: Indices, count: int, sheet: Sheet, column: str) -> Indices:
     """From the sample of each row to the row of each sample."""
     sheet_rows = np.full(count, -1)
     for at, sample in enumerate(samples):
@@ -89,7 +89,7 @@ def inverted(samples: Rows, count: int, sheet: Sheet, column: str) -> Rows:
     return sheet_rows
 
 
-def check_agreement(sheet: Sheet, sheet_rows: Rows, known: Sequence[Placed]) -> None:
+def check_agreement(sheet: Sheet, sheet_rows: Indices, known: Sequence[Placed]) -> None:
     """Refuse a match that gives a sample one `*_id` here and another in an earlier table."""
     for other, other_rows in known:
         for column in sheet.columns:
@@ -106,13 +106,13 @@ def check_agreement(sheet: Sheet, sheet_rows: Rows, known: Sequence[Placed]) -> 
                     )
 
 
-def _numberings(sheet: Sheet, count: int) -> dict[str, Rows]:
+def _numberings(sheet: Sheet, count: int) -> dict[str, Indices]:
     """The columns that hold row numbers."""
     columns = [c for c in sheet.columns if is_unnamed(c) or c == sheet.find("id")]
     return {c: rows for c in columns if (rows := _row_numbers(sheet, c, count)) is not None}
 
 
-def _row_numbers(sheet: Sheet, column: str, count: int) -> Rows | None:
+def _row_numbers(sheet: Sheet, column: str, count: int) -> Indices | None:
     """The column, counted from 0. None unless it holds distinct rows of the inputs."""
     numbers = [whole_number(cell) for cell in sheet.text(column)]
     distinct = {number for number in numbers if number is not None}
@@ -139,7 +139,7 @@ def _row_numbers(sheet: Sheet, column: str, count: int) -> Rows | None:
     return np.array([n - starts[0] for n in numbers if n is not None])
 
 
-def _joined(sheet: Sheet, column: str, other: Sheet, keys: list[str]) -> Rows:
+def _joined(sheet: Sheet, column: str, other: Sheet, keys: list[str]) -> Indices:
     """For each sample's key, the row that has it. One table may cover more than the other."""
     own = _keys(sheet, column, np.arange(len(sheet)))
     if own == keys:
@@ -160,7 +160,7 @@ def _joined(sheet: Sheet, column: str, other: Sheet, keys: list[str]) -> Rows:
     return np.array([row_of.get(key, -1) for key in keys])
 
 
-def _keys(sheet: Sheet, column: str, rows: Rows) -> list[str]:
+def _keys(sheet: Sheet, column: str, rows: Indices) -> list[str]:
     """Spreadsheets and pandas turn 007 into 7 and 7.0. As floats, long ids would collide."""
     cells = np.where(rows >= 0, sheet.text(column)[rows], "")
     return [re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", cell) for cell in cells]

@@ -3,18 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError
 
 MAX_BYTES_IN_MEMORY = 256 * 2**20
 
-Rows = NDArray[np.int64]
-Reader = Callable[[Rows], Tensor]
+Reader = Callable[[Indices], Tensor]
 
 
 @dataclass(eq=False)
@@ -22,7 +20,7 @@ class LazyRows(Dataset[Tensor]):
     """Some rows of a source, which `read` turns into a batch."""
 
     read: Reader
-    rows: Rows
+    rows: Indices
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,7 +32,7 @@ class LazyRows(Dataset[Tensor]):
         return list(self.read(self.rows[list(indices)]))
 
 
-def held_or_streamed(read: Reader, rows: Rows) -> Tensor | LazyRows:
+def held_or_streamed(read: Reader, rows: Indices) -> Tensor | LazyRows:
     """The rows as one tensor if that is small, and otherwise as a data set."""
     first = read(rows[:1])
     if first.nbytes * len(rows) <= MAX_BYTES_IN_MEMORY:

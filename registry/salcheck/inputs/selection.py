@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, suggest
 from salcheck.inputs.names import fold
-from salcheck.inputs.rows import Rows
 
 
 def split_names(values: NDArray[Any]) -> NDArray[Any]:
@@ -17,10 +17,10 @@ def split_names(values: NDArray[Any]) -> NDArray[Any]:
     return np.array([folded[value] for value in values], dtype=object)
 
 
-def in_split(rows: Rows, values: NDArray[Any], split: str) -> Rows:
+def in_split(rows: Indices, values: NDArray[Any], split: str) -> Indices:
     """Those of `rows` whose value names this split."""
     names = split_names(values[rows])
-    chosen: Rows = rows[names == fold(split)]
+    chosen: Indices = rows[names == fold(split)]
     if not len(chosen):
         known = sorted(set(names) - {""})
         raise SalcheckError(f"no sample is in the split {split!r}. {suggest(split, known)}")
@@ -28,8 +28,8 @@ def in_split(rows: Rows, values: NDArray[Any], split: str) -> Rows:
 
 
 def spread(
-    rows: Rows, limit: int, labels: NDArray[Any] | None, groups: NDArray[Any] | None, seed: int
-) -> Rows:
+    rows: Indices, limit: int, labels: NDArray[Any] | None, groups: NDArray[Any] | None, seed: int
+) -> Indices:
     """At most `limit` of `rows`: whole groups, drawn at random from each class in turn."""
     if len(rows) <= limit:
         return rows

@@ -10,30 +10,21 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from salcheck.data.arrays import INPUT_NAMES, unpack_item
+from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError, located, suggest, user_code
 from salcheck.inputs.arrays import ARRAY_SUFFIXES, Array, as_array, open_array
 from salcheck.inputs.data_table import DataTable
 from salcheck.inputs.factories import call_factory
 from salcheck.inputs.features import is_bookkeeping
 from salcheck.inputs.folders import Folder, Pictures, Volumes, open_folder
-from salcheck.inputs.names import LABEL_NAMES, fold
+from salcheck.inputs.names import fold
 from salcheck.inputs.paths import find_entry
 from salcheck.inputs.sheets import TABLE_SUFFIXES, Sheet, as_sheet, read_sheet
 from salcheck.inputs.volumes import is_volume
 
 __all__ = ["Folder", "Items", "Source", "open_source"]
 
-_INPUT_NAMES = (
-    "inputs",
-    "input",
-    "pixel_values",
-    "images",
-    "image",
-    "img",
-    "features",
-    "x",
-    "data",
-)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
@@ -42,6 +33,7 @@ class Items:
     """A user's Dataset or list. An item is an input, a tuple (input, label, ...) or a dict."""
 
     dataset: Any
+    labelled: bool = True
 
     def __len__(self) -> int:
         with user_code("asking the data set for its length failed"):
@@ -59,17 +51,7 @@ class Items:
         """An item's input, and its label or None."""
         with user_code(f"reading item {row} failed"):
             item = self.dataset[int(row)]
-        if isinstance(item, Mapping):
-            sample, label = (
-                next((item[key] for key in keys if key in item), None)
-                for keys in (_INPUT_NAMES, LABEL_NAMES)
-            )
-            if sample is None:
-                raise SalcheckError(f"items have the keys {list(item)}. Call the input 'inputs'.")
-            return sample, label
-        if isinstance(item, tuple | list) and not np.isscalar(item[0]):
-            return item[0], item[1] if len(item) > 1 else None
-        return item, None
+        return unpack_item(item)
 
 
 @dataclass
@@ -85,6 +67,10 @@ class Source:
     names: list[str] | None = None
     class_names: list[str] | None = None
     feature_names: list[str] | None = None
+
+    def called(self, rows: Indices) -> list[str]:
+        """How messages name these samples."""
+        return [self.names[row] if self.names else str(row) for row in rows]
 
 
 def open_source(table: DataTable, base: Path) -> Source:
@@ -102,7 +88,7 @@ def open_source(table: DataTable, base: Path) -> Source:
             is_text = partial(is_bookkeeping, table=table)
             return Source(read_sheet(path, table.encoding, entry, table.header, is_text))
         if path.suffix.lower() in ARRAY_SUFFIXES:
-            return Source(open_array(path, entry, _INPUT_NAMES))
+            return Source(open_array(path, entry, INPUT_NAMES))
         raise SalcheckError(
             f"{path.name} is not a .npy, .npz, .csv, .xlsx, .parquet or NIfTI file, nor a folder "
             "of pictures. Convert it, or read it in a function of yours and name that as `factory`."

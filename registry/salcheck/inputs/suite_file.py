@@ -1,5 +1,6 @@
 """Suite files: their keys, and the suite that they describe."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +9,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
+from salcheck.data.columns import are_classes
 from salcheck.data.dataset import Data, Names
 from salcheck.errors import SalcheckError, located, suggest
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
 from salcheck.importing import import_object
 from salcheck.inputs.data import DataTable, LoadedData, load_data
-from salcheck.inputs.data_table import Group
+from salcheck.inputs.data_table import Group, LabelNames
 from salcheck.inputs.models import LoadedModel, ModelTable, load_model
 from salcheck.inputs.paths import expanded, reading
 from salcheck.inputs.plan_tables import Ablation, Plan
@@ -35,7 +37,7 @@ class TrainingTable(Recipe):
     inputs: str | None = None
     factory: str | None = None
     arguments: dict[str, Any] | None = None
-    labels: str | None = None
+    labels: LabelNames | None = None
     metadata: str | None = None
     extra_inputs: dict[str, str] | None = None
     group: Group = None
@@ -95,12 +97,19 @@ class SuiteFile:
     @cached_property
     def model(self) -> LoadedModel:
         with seeded(self.keys.seed, "model"):
-            return load_model(self.keys.model, self.base)
+            return load_model(self.keys.model, self.base, _task_name(self.keys.task))
 
-    def load(self, table: DataTable, explained: DataTable | None = None) -> LoadedData:
-        model = self.model
+    @property
+    def task(self) -> Any:
+        """As written, or else as the model's configuration settles it."""
+        return self.keys.task or self.model.task
+
+    def load(self, table: DataTable, features_of: DataTable | None = None) -> LoadedData:
+        model, task = self.model, _task_name(self.task)
         with seeded(self.keys.seed, "data"):
-            return load_data(table, self.base, model, self.keys.seed, explained)
+            return load_data(
+                table, self.base, model, self.keys.seed, features_of, task, self.keys.explained
+            )
 
     def refuse_ablation(self) -> None:
         if self.keys.ablation:
@@ -116,9 +125,12 @@ class SuiteFile:
         if keys.targets == "labels" and data.labels is None:
             raise SalcheckError('targets = "labels", but [data] has no labels.')
         targets: Any = None if keys.targets == "predicted" else keys.targets
-        if targets == "labels" or (keys.targets is None and not keys.top_classes):
+        if keys.targets == "labels":
             targets = data.labels
+        elif keys.targets is None and not keys.top_classes:
+            targets = _labels_if_classes(data, self.task)
         given = {name: getattr(keys, name) for name in (*Settings.model_fields, *DEFAULT_PLUGINS)}
+        given["task"] = self.task
         suite = build_experiment(self.model.model, data, targets, None, self.base, **given)
         if keys.training or keys.data.split:
             suite.training = self.training
@@ -155,6 +167,19 @@ class SuiteFile:
             checkpoints=checkpoints,
             **table.model_dump(include=set(Recipe.model_fields)),
         )  # fmt: skip
+
+
+def _labels_if_classes(data: Data, task: Any) -> Any:
+    classifies = _task_name(task) in (None, "classification")
+    return (
+        data.labels if classifies and data.labels is not None and are_classes(data.labels) else None
+    )
+
+
+def _task_name(task: Any) -> str | None:
+    if isinstance(task, Mapping):
+        task = next((value for key, value in task.items() if str(key).lower() == "name"), "")
+    return None if task is None else str(task).lower()
 
 
 def data_of(loaded: LoadedData) -> Data:
