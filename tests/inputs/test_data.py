@@ -78,7 +78,7 @@ def test_npz_arrays_are_found_by_name(tmp_path):
 
 
 def test_large_data_streams_and_pickles_as_a_path(tmp_path, monkeypatch):
-    monkeypatch.setattr("salcheck.inputs.rows.MAX_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr("salcheck.inputs.rows.KEPT_BYTES", 1000)
     stored = np.random.default_rng(0).random((50, 1, 30, 30), dtype=np.float32)
     data = load(tmp_path, stored, masks="x.npy", limit=20)
     assert len(pickle.dumps(data.inputs)) < 2 * stored[0].nbytes
@@ -195,7 +195,7 @@ def test_other_splits_are_not_read(base):
 def test_faults_of_a_factory_are_named(base, monkeypatch):
     with pytest.raises(SalcheckError, match="Did you mean 'labels'"):
         load(base, factory="d.py:misspelt")
-    monkeypatch.setattr("salcheck.inputs.rows.MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("salcheck.inputs.rows.KEPT_BYTES", 100)
     with pytest.raises(SalcheckError, match="augmentation"):
         load(base, factory="d.py:Counting", arguments={"noise": 1})
 

@@ -47,7 +47,7 @@ def test_a_folder_of_volumes_with_classes_masks_and_metadata(base):
 def test_volumes_are_streamed_and_equal_those_of_monai(base, monkeypatch):
     from monai.transforms import LoadImage
 
-    monkeypatch.setattr("salcheck.inputs.rows.MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("salcheck.inputs.rows.KEPT_BYTES", 100)
     streamed = pickle.loads(pickle.dumps(load(base).inputs))
     expected = LoadImage(ensure_channel_first=True)(base / "v/well/s.2.nii")
     assert torch.equal(streamed[1], expected.as_tensor())

@@ -23,16 +23,20 @@ def read_weights(path: str | Path, model: nn.Module) -> dict[str, Tensor]:
     """A state dict on the CPU that fits `model` strictly. `best.pt:ema` reads the entry `ema`."""
     file, entry = find_entry(path, Path())
     with located(file.name):
-        return fit_state_dict(_load(file), model, entry)
+        return fit_state_dict(read_checkpoint(file), model, entry)
 
 
 def fit_state_dict(state: Any, model: nn.Module, entry: str | None = None) -> dict[str, Tensor]:
     """The tensors of `state` under the names that `model` has for them, however nested."""
-    stored = dict(_flatten(state)) if isinstance(state, Mapping) else {}
-    if not any(isinstance(value, Tensor) for value in stored.values()):
+    stored = state_dicts(state)
+    if not any(isinstance(value, Tensor) for each in stored.values() for value in each.values()):
         raise SalcheckError(f"this {type(state).__name__} holds no named tensors. {_EXPORT}")
     wanted = model.state_dict(keep_vars=True)
-    fits = [_fit(stored, wanted, *place) for place in _places(stored, wanted)]
+    fits = [
+        _fit(each, wanted, nest, *place)
+        for nest, each in stored.items()
+        for place in _places(each, wanted)
+    ]
     copies = [fit for fit in fits if not fit.missing]
     for fit in copies:
         # A second whole copy, such as an average of the weights, is not a stray part of this one.
@@ -61,15 +65,7 @@ def fit_state_dict(state: Any, model: nn.Module, entry: str | None = None) -> di
     return chosen.state | {key: value.detach().cpu() for key, value in tensors.items()}
 
 
-def stored_state_dicts(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each dict of tensors in a checkpoint, with its name, fitted to no model."""
-    stored = dict(_flatten(state)) if isinstance(state := _load(file), Mapping) else {}
-    for nest in dict.fromkeys(nest for nest, _ in stored):
-        keys = _plain_names(key for where, key in stored if where == nest)
-        yield nest.rstrip("."), {name: stored[nest, key] for name, key in keys.items()}
-
-
-def _load(file: Path) -> Any:
+def read_checkpoint(file: Path) -> Any:
     with reading(file), file.open("rb") as stream:
         start = stream.read(40)
     if start.startswith(b"version https://git-lfs"):
@@ -91,16 +87,18 @@ def _load(file: Path) -> Any:
         raise SalcheckError(f"cannot be read: {cause}. {_EXPORT}") from error
 
 
-# A stored value's place: the nested dicts that lead to it, as "outer.inner.", and its own key.
-Stored = dict[tuple[str, str], Any]
-
-
-def _flatten(state: Mapping[Any, Any], nest: str = "") -> Iterator[tuple[tuple[str, str], Any]]:
+def state_dicts(state: Any, nest: str = "") -> dict[str, dict[str, Any]]:
+    """Each dict of tensors under plain names, by the keys that lead to it, as "outer.inner."."""
+    if not isinstance(state, Mapping):
+        return {}
+    own: dict[str, Any] = {}
+    nested: dict[str, dict[str, Any]] = {}
     for key, value in state.items():
         if isinstance(value, Tensor) or str(key).endswith("_extra_state"):
-            yield (nest, str(key)), value
-        elif isinstance(value, Mapping) and nest.count(".") < 8:
-            yield from _flatten(value, f"{nest}{key}.")
+            own[str(key)] = value
+        elif nest.count(".") < 8:
+            nested |= state_dicts(value, f"{nest}{key}.")
+    return ({nest: {n: own[key] for n, key in _plain_names(own).items()}} if own else {}) | nested
 
 
 @dataclass
@@ -133,28 +131,26 @@ def _plain_names(keys: Iterable[str]) -> dict[str, str]:
     return plain if len(plain) == len(keys) else {key: key for key in keys}
 
 
-def _places(stored: Stored, wanted: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Where the model may be: a nested dict, a prefix of its keys, and one of the model's own."""
+def _places(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Where the model may be: a prefix of the stored keys, and one of the model's own."""
     names = list(_plain_names(wanted))
     owner = names[0].partition(".")[0] + "." if names else ""
     wraps = all(name.startswith(owner) and name.count(".") > 1 for name in names)
-    for nest in dict.fromkeys(nest for nest, _ in stored):
-        keys = _plain_names(key for where, key in stored if where == nest)
-        for own in ("", owner) if wraps else ("",):
-            ends = [name.removeprefix(own) for name in names[:1] + names[-1:]]
-            found = {
-                k.removesuffix(end) for k in keys for end in ends if f".{k}".endswith(f".{end}")
-            }
-            for prefix in sorted(found | {""}):
-                yield nest, prefix, own
+    for own in ("", owner) if wraps else ("",):
+        ends = [name.removeprefix(own) for name in names[:1] + names[-1:]]
+        found = {k.removesuffix(end) for k in stored for end in ends if f".{k}".endswith(f".{end}")}
+        for prefix in sorted(found | {""}):
+            yield prefix, own
 
 
-def _fit(stored: Stored, wanted: Mapping[str, Any], nest: str, prefix: str, own: str) -> _Fit:
-    left = _plain_names(key for where, key in stored if where == nest)
+def _fit(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], nest: str, prefix: str, own: str
+) -> _Fit:
+    left = dict(stored)
     state = {}
     for name, key in _plain_names(wanted).items():
-        if (found := left.pop(prefix + name.removeprefix(own), None)) is not None:
-            state[key] = stored[nest, found]
+        if (stored_name := prefix + name.removeprefix(own)) in left:
+            state[key] = left.pop(stored_name)
     # safetensors keeps one name of each tied tensor; old checkpoints lack batch norm's counter.
     tied = {id(wanted[key]): value for key, value in state.items()}
     for key, tensor in wanted.items():

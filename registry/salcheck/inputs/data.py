@@ -38,27 +38,15 @@ class LoadedData:
     """The chosen samples, in the order of their source. `ids` are their rows in it."""
 
     inputs: Tensor | LazyRows
-    labels: Labels | None
-    groups: NDArray[np.str_] | None
-    masks: Tensor | LazyRows | None
-    valid: Tensor | LazyRows | None
-    extra_inputs: dict[str, Tensor]
     ids: Indices
-    names: list[str] | None
-    class_names: list[str] | None
-    feature_names: list[str] | None
-
-
-@dataclass
-class _Chosen:
-    """The inputs of some rows, and the number of outputs that the model gives for one."""
-
-    inputs: Tensor | LazyRows
-    shape: tuple[int, ...]
-    read: ArrayReader | PictureReader
     extra_inputs: dict[str, Tensor]
     feature_names: list[str] | None
-    outputs: int | None
+    labels: Labels | None = None
+    groups: NDArray[np.str_] | None = None
+    masks: Tensor | LazyRows | None = None
+    valid: Tensor | LazyRows | None = None
+    names: list[str] | None = None
+    class_names: list[str] | None = None
 
 
 def load_data(
@@ -86,51 +74,41 @@ def load_data(
     with located("data.limit"):
         pool, pool_labels = _pool_for_limit(pool, table.limit, source, labels, groups, seed)
 
-    # Only the model's output tells whole numbers from classes, and it takes a sample to get that.
-    class_names = table.classes or (model.class_names if model else None)
-    named_classes = class_names or source.class_names
+    given_classes = table.classes or (model.class_names if model else None)
+    classes = given_classes or source.class_names
     with located("data.labels"):
-        numeric = are_numbers(pool_labels, task, named_classes, None)
+        numeric = are_numbers(pool_labels, task, classes, None)
     rows = _limited(pool, table.limit, None if numeric else pool_labels, groups, seed)
-    chosen = _read_inputs(table, metadata, rows, model, features_of, explained)
-    if not numeric and (numeric := are_numbers(pool_labels, task, named_classes, chosen.outputs)):
+    data, read, outputs = _read_inputs(table, metadata, rows, model, features_of, explained)
+    # Only the model's output tells whole numbers from classes, and it takes a sample to get that.
+    if not numeric and (numeric := are_numbers(pool_labels, task, classes, outputs)):
         rows = _limited(pool, table.limit, None, groups, seed)
-        chosen = _read_inputs(table, metadata, rows, model, features_of, explained)
+        data, read, outputs = _read_inputs(table, metadata, rows, model, features_of, explained)
 
     if table.group is None:
         with located("data.group"):
             refuse_ungrouped_people(metadata, labels, rows)
-    masks, valid = (
-        load_masks(key, table, metadata, rows, chosen.read, chosen.shape)
-        for key in ("masks", "valid")
-    )
+    data.groups = groups.values[rows].astype(str) if groups else None
+    data.names, data.class_names = source.called(rows) if source.names else None, classes
+    shape = tuple(data.inputs[0].shape)
+    data.masks = load_masks("masks", table, metadata, rows, read, shape)
+    data.valid = load_masks("valid", table, metadata, rows, read, shape)
     with located("data.labels"):
-        values, own = None, labels.at(rows) if labels else _labels_of_items(source, rows)
-        if own and (numeric or are_numbers(own, task, named_classes, chosen.outputs)):
-            values = label_numbers(own, source.called(rows), table.decimal)
-            if isinstance(chosen.read, PictureReader):
-                values = on_input_grid(values, chosen.read, rows)
+        own = labels.at(rows) if labels else _labels_of_items(source, rows)
+        if own and (numeric or are_numbers(own, task, classes, outputs)):
+            data.labels = label_numbers(own, source.called(rows), table.decimal)
+            if isinstance(read, PictureReader):
+                data.labels = on_input_grid(data.labels, read, rows)
         elif own:
             written = list(own.filled(source.called(rows), "label"))
             gives_classes = task in (None, "classification", "multilabel")
-            count = max(2, chosen.outputs) if chosen.outputs and gives_classes else None
-            values, class_names = (
-                own_class_indices(written, source.class_names, class_names, count)
+            count = max(2, outputs) if outputs and gives_classes else None
+            data.labels, data.class_names = (
+                own_class_indices(written, source.class_names, given_classes, count)
                 if source.class_names and not table.labels
-                else class_indices(written, (labels or own).values, named_classes, count)
+                else class_indices(written, (labels or own).values, classes, count)
             )
-    return LoadedData(
-        inputs=chosen.inputs,
-        labels=values,
-        groups=groups.values[rows].astype(str) if groups else None,
-        masks=masks,
-        valid=valid,
-        extra_inputs=chosen.extra_inputs,
-        ids=rows,
-        names=[source.names[row] for row in rows] if source.names else None,
-        class_names=class_names or source.class_names,
-        feature_names=chosen.feature_names,
-    )
+    return data
 
 
 def groups_by_split(table: DataTable, base: Path) -> dict[str, set[str]]:
@@ -208,7 +186,8 @@ def _read_inputs(
     model: LoadedModel | None,
     features_of: DataTable | None,
     explained: str | None,
-) -> _Chosen:
+) -> tuple[LoadedData, ArrayReader | PictureReader, int | None]:
+    """The inputs of these rows, their reader, and the number of outputs for one of them."""
     extra_inputs = _extra_inputs(table, metadata, rows)
     probe = BlankRuns(model.model if model else None, extra_inputs, explained)
     with located("data.factory" if table.factory else "data.inputs"):
@@ -219,8 +198,8 @@ def _read_inputs(
             if wanted and (order := training_order(feature_names, wanted)):
                 read, feature_names = replace(read, feature_order=order), wanted
         inputs = held_or_streamed(read, rows)
-        shape = tuple(inputs[0].shape)
-    return _Chosen(inputs, shape, read, extra_inputs, feature_names, probe.output_count(shape))
+        outputs = probe.output_count(tuple(inputs[0].shape))
+    return LoadedData(inputs, rows, extra_inputs, feature_names), read, outputs
 
 
 def _samples(source: Source, table: DataTable, rows: Indices) -> tuple[Samples, list[str] | None]:

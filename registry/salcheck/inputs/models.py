@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor, nn
 
 from salcheck.errors import SalcheckError, located
-from salcheck.inputs.checkpoints import fit_state_dict, read_weights, stored_state_dicts
+from salcheck.inputs.checkpoints import fit_state_dict, read_checkpoint, read_weights, state_dicts
 from salcheck.inputs.factories import call_factory
 from salcheck.inputs.hub import LoadedModel, load_from_hub, under_current_names
 from salcheck.inputs.paths import find_entry
@@ -66,8 +66,8 @@ def _weights(file: Path, entry: str | None, model: nn.Module) -> dict[str, Tenso
     except SalcheckError:
         if not type(model).__module__.startswith("transformers."):
             raise
-        stored = stored_state_dicts(file)
-        renamed = {name: under_current_names(state, model) for name, state in stored}
+        stored = state_dicts(read_checkpoint(file)).items()
+        renamed = {nest.rstrip("."): under_current_names(state, model) for nest, state in stored}
         if not any(renamed.values()):
             raise
         return fit_state_dict(renamed, model, entry)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from salcheck.errors import SalcheckError, suggest
+from salcheck.errors import SalcheckError, describe, suggest
 
 
 def find(name: str | Path, base: Path) -> Path:
@@ -53,3 +53,14 @@ def reading(
         raise SalcheckError(f"cannot read {path}: {error.strerror or error}.") from error
     except UnicodeError as error:
         raise SalcheckError(f"{path} is not {encoding.upper()} text. {remedy}") from error
+
+
+@contextmanager
+def decoding(what: str, remedy: str) -> Iterator[None]:
+    """Turn a decoder's failure into an error for users. Each has exceptions of its own."""
+    try:
+        yield
+    except SalcheckError:
+        raise
+    except Exception as error:
+        raise SalcheckError(f"cannot read {what}: {describe(error)}. {remedy}") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from salcheck.errors import SalcheckError
+from salcheck.inputs.paths import decoding
 from salcheck.inputs.rasters import Raster, deep_raster, orientation_of, tiff_raster
 
 if TYPE_CHECKING:
@@ -51,18 +52,13 @@ def opened(path: Path) -> Iterator[Picture]:
 def _decoding(path: Path) -> Iterator[None]:
     from PIL.Image import DecompressionBombError
 
-    try:
-        yield
-    except DecompressionBombError:
-        raise SalcheckError(
-            f"{path} has more pixels than the limit, {MAX_PIXELS:,}. Scale it down."
-        ) from None
-    except SalcheckError:
-        raise
-    except Exception as error:  # Each decoder has errors of its own.
-        raise SalcheckError(
-            f"cannot read the picture {path}: {error}. Remove it, or save it again as PNG or TIFF."
-        ) from error
+    with decoding(f"the picture {path}", "Remove it, or save it again as PNG or TIFF."):
+        try:
+            yield
+        except DecompressionBombError:
+            raise SalcheckError(
+                f"{path} has more pixels than the limit, {MAX_PIXELS:,}. Scale it down."
+            ) from None
 
 
 def open_picture(path: Path) -> Picture:

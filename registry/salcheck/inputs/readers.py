@@ -17,7 +17,6 @@ from salcheck.inputs.layouts import channels_first, laid_out
 from salcheck.inputs.picture_pipeline import PicturePipeline
 from salcheck.inputs.pictures import Picture
 from salcheck.inputs.rasters import Raster
-from salcheck.inputs.rows import stack
 from salcheck.inputs.sources import Items
 
 if TYPE_CHECKING:
@@ -78,13 +77,17 @@ class PictureReader:
     layout: Layout = "channels_first"
 
     def __call__(self, rows: Indices) -> Tensor:
-        names = [self.name(row) for row in rows]
         samples = []
-        for row, name in zip(rows, names, strict=True):
+        for row in rows:
             picture = self.picture(row)
-            with located(f"sample {name}"):
+            with located(f"sample {self.name(row)}"):
                 samples.append(self.pipeline(picture))
-        return _standardized(stack(samples, names, ONE_SIZE), self.table)
+            if samples[-1].shape != samples[0].shape:
+                raise SalcheckError(
+                    f"sample {self.name(row)} has the shape {list(samples[-1].shape)}, but sample "
+                    f"{self.name(rows[0])} has {list(samples[0].shape)}. {ONE_SIZE}"
+                )
+        return _standardized(torch.stack(samples), self.table)
 
     def picture(self, row: int) -> Picture:
         picture: Picture = self.pictures[row]

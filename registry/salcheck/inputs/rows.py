@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from salcheck.data.arrays import KEPT_BYTES
 from salcheck.data.columns import Indices
 from salcheck.errors import SalcheckError
-
-MAX_BYTES_IN_MEMORY = 256 * 2**20
 
 Reader = Callable[[Indices], Tensor]
 
@@ -35,7 +34,7 @@ class LazyRows(Dataset[Tensor]):
 def held_or_streamed(read: Reader, rows: Indices) -> Tensor | LazyRows:
     """The rows as one tensor if that is small, and otherwise as a data set."""
     first = read(rows[:1])
-    if first.nbytes * len(rows) <= MAX_BYTES_IN_MEMORY:
+    if first.nbytes * len(rows) <= KEPT_BYTES:
         return read(rows)
     if not torch.allclose(first, read(rows[:1]), rtol=0, atol=0, equal_nan=True):
         raise SalcheckError(
@@ -43,14 +42,3 @@ def held_or_streamed(read: Reader, rows: Indices) -> Tensor | LazyRows:
             "Take the random augmentation out of the data set."
         )
     return LazyRows(read, rows)
-
-
-def stack(samples: Sequence[Tensor], names: Sequence[object], advice: str) -> Tensor:
-    """Samples as a batch, or an error that names two of different shapes."""
-    for sample, name in zip(samples, names, strict=True):
-        if sample.shape != samples[0].shape:
-            raise SalcheckError(
-                f"sample {name} has the shape {list(sample.shape)}, but sample {names[0]} has "
-                f"{list(samples[0].shape)}. {advice}"
-            )
-    return torch.stack(list(samples))

@@ -4,8 +4,7 @@ import csv
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from salcheck.errors import SalcheckError, describe, suggest
+from salcheck.errors import SalcheckError, suggest
 from salcheck.inputs.names import fold, is_number
-from salcheck.inputs.paths import reading
+from salcheck.inputs.paths import decoding, reading
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -99,7 +98,7 @@ def as_sheet(columns: Any, origin: str) -> Sheet:
 def _read_parquet(path: Path) -> Sheet:
     import pandas as pd
 
-    with _decoding(path):
+    with decoding(f"{path.name} as a {path.suffix} file", "Save it again."):
         frame = pd.read_parquet(path)
     if frame.empty:
         raise SalcheckError(f"{path.name} is empty.")
@@ -114,7 +113,11 @@ def _read_parquet(path: Path) -> Sheet:
 def _read_workbook(path: Path, worksheet: str | None, header: bool | None) -> Sheet:
     import pandas as pd
 
-    with _decoding(path):
+    with (
+        decoding(f"{path.name} as a {path.suffix} file", "Save it again."),
+        # openpyxl warns of styles and extensions, which hold no values.
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+    ):
         frames = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
     filled = {name: frame for name, frame in frames.items() if not frame.empty}
     if worksheet and worksheet not in filled:
@@ -132,18 +135,6 @@ def _read_workbook(path: Path, worksheet: str | None, header: bool | None) -> Sh
     frame = frame.iloc[start:].map(lambda cell: cell.strip() if isinstance(cell, str) else cell)
     frame.index += 1
     return _without_padding(Sheet(frame, path.name), names)
-
-
-@contextmanager
-def _decoding(path: Path) -> Iterator[None]:
-    try:
-        # openpyxl warns of styles and extensions, which hold no values.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            yield
-    except Exception as error:
-        raise SalcheckError(
-            f"cannot read {path.name} as a {path.suffix} file: {describe(error)}. Save it again."
-        ) from error
 
 
 def _read_csv(

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from salcheck.errors import SalcheckError, describe
+from salcheck.errors import SalcheckError
+from salcheck.inputs.paths import decoding
 
 MAX_VOXELS = 150_000_000
 VOLUME_SUFFIXES = (".nii", ".nii.gz")
@@ -51,16 +52,10 @@ def _opened(path: Path) -> Iterator[Any]:
         raise SalcheckError("NIfTI files need nibabel (the extra `nifti`): pip install nibabel")
     import nibabel
 
-    try:
+    with decoding(f"the volume {path}", "Remove it, or save it again."):
         volume = nibabel.load(path, mmap=False)
         if prod(volume.shape) > MAX_VOXELS:
             raise SalcheckError(
                 f"{path} has more voxels than the limit, {MAX_VOXELS:,}. Resample or crop it."
             )
         yield volume
-    except SalcheckError:
-        raise
-    except Exception as error:
-        raise SalcheckError(
-            f"cannot read the volume {path}: {describe(error)}. Remove it, or save it again."
-        ) from error
