@@ -17,7 +17,7 @@ from salcheck import Retraining, Stage
 from salcheck.data.dataset import Data
 from salcheck.digest import digest
 from salcheck.engine.setup import Setup
-from salcheck.settings import Settings
+from salcheck.experiment import Experiment
 from salcheck.training.trainer import behaves_alike, trial_training
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
@@ -233,7 +233,7 @@ def test_a_fit_that_needs_full_batches_is_still_checked(tmp_path):
 def test_a_short_training_does_not_blow_up_rounding():
     data, training = Data.of(zoo.images(40, (6,)), [0, 1] * 20), salcheck.Training([], epochs=9)
     start = zoo.seeded(lambda: nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)))
-    head, found = Setup(start, data, None, Settings()).network.head, []
+    head, found = Setup(Experiment.without_plugins(start, data)).runner.head, []
     for _ in range(2):
         found.append(trial_training(partial(copy.deepcopy, start), head, data, training))
         start[0].weight.data *= 1 + 2e-7

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from salcheck.stats.cells import Change, Levels, cell
+from salcheck.stats.cells import cell
 from salcheck.stats.intervals import estimate
+from salcheck.stats.scales import Change, Levels
 
 SIMILARITY = Levels(perfect=1, rerun=1, resampled=1, chance=0, distance=False)
 
@@ -69,7 +70,7 @@ def around(centre, repeats=5, samples=8, spread=0.01):
         (around(0.1), 0, "sensitive", ""),
         (around(0.9), 0, "insensitive", ""),
         (around(0.9), np.nan, "insensitive", ""),
-        (around(0.9), 0.8, "inconclusive", "logits"),
+        (around(0.9), 0.8, "inconclusive", "scores"),
         (around(0.5), 0, "inconclusive", "threshold"),
         (around(0.1, repeats=2), 0, "inconclusive", "3 repeats"),
         (around(0.1, samples=4), 0, "inconclusive", "5 samples or groups"),

@@ -7,7 +7,7 @@ from typing import Any
 
 _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|(^|_)pwd|credential|(^|_)auth|authorization|cookie"
-    r"|(^|api|access|secret|private|license|account|subscription|wandb)_?key(_id)?)s?$"
+    r"|(^|_|api|access|secret|private|license|account|subscription|wandb)key(_id)?|_pass)s?$"
 )
 _SECRET_TEXT = re.compile(
     r"\b(?:hf_|gh[pousr]_|sk-|AKIA)[A-Za-z0-9][\w-]*[A-Za-z0-9]{15}[\w-]*"  # Well-known tokens.

@@ -50,7 +50,6 @@ class Settings(Table):
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     top_classes: PositiveInt | None = None
     channel_axis: int | None = None
-    task: Any = None
     explained: str | None = None
     output: int | str | None = None
     require: Annotated[list[Requirement], BeforeValidator(listed)] = []

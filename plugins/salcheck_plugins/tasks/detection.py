@@ -52,7 +52,9 @@ class Detection(Numbered):
         sides = box.new_tensor([width, height, width, height])
         left, top, right, bottom = box.where(box.amax(1, True) > 2, box * sides).T[..., None]
         x, y = (torch.arange(size, device=box.device) + 0.5 for size in (width, height))
-        return ((y >= top) & (y <= bottom))[:, :, None] & ((x >= left) & (x <= right))[:, None]
+        rows: Tensor = (y >= top) & (y <= bottom)
+        columns: Tensor = (x >= left) & (x <= right)
+        return rows[:, :, None] & columns[:, None]
 
     def _no_object(self, logits: Tensor) -> Tensor:
         """As booleans `[N, classes]`. With a sigmoid for each class, empty slots are negative."""

@@ -46,5 +46,5 @@ class Embedding(Numbered):
         if (width := self.references.shape[1]) != output.shape[1]:
             raise OptionError("references", f"a row has {width} values, not {output.shape[1]}.")
         # A randomized model's output can be tiny, so there is no fixed epsilon.
-        unit = output / output.norm(dim=1, keepdim=True)
+        unit: Tensor = output / output.norm(dim=1, keepdim=True)
         return unit @ F.normalize(self.references.to(output)).T

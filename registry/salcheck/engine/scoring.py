@@ -81,7 +81,7 @@ class Scorer:
             return known[plugin]
 
     def chance(self, job: Job, views: dict[str, Maps]) -> dict[Column, Values]:
-        found = {}
+        found: dict[Column, Values] = {}
         for view, maps in views.items():
             names = chance_views(view, job.chance_draws)
             for start in range(0, len(names), self._stack):

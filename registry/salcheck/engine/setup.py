@@ -137,7 +137,7 @@ class Setup:
 
 def _subject(experiment: Experiment) -> Subject:
     data, settings, targets = experiment.data, experiment.settings, experiment.targets
-    task = experiment.task and Task.of(experiment.task)
+    task = None if experiment.task is None else Task.of(experiment.task)
     given = torch.from_numpy(targets) if isinstance(targets, np.ndarray) else None
     request = Request(task, settings.output, settings.explained, data.labels, given)
     subject = Subject(adopt(experiment.model), _probe(data), request, settings, data.names.features)

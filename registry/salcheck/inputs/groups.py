@@ -10,7 +10,7 @@ from salcheck.inputs.metadata import Metadata
 from salcheck.inputs.names import fold
 
 _WHO = r"(patient|subject|subj|participant|person|volunteer|donor)s?"
-_ID = r"(id|ids|uid|uuid|no|nr|num|number|name|code|key|identifier|idx|index|#)"
+_ID = r"(id|ids|uid|uuid|no|nr|nbr|num|number|name|code|key|identifier|idx|index|#)"
 _NAMES_PEOPLE = re.compile(
     rf"{_WHO}|(.*_)?{_WHO}[_. ]?{_ID}|id_?{_WHO}|(pat|pt|sub|usubj)[_.]?id|mrn"
 )

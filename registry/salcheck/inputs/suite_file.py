@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from salcheck.data.columns import are_classes
 from salcheck.data.dataset import Data, Names
 from salcheck.errors import SalcheckError, located, suggest
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
@@ -52,6 +51,7 @@ class Keys(Settings):
     data: DataTable
     training: TrainingTable | None = None
     targets: Literal["labels", "predicted"] | int | list[int] | None = None
+    task: Any = None
     explainers: Any = None
     randomizations: Any = None
     metrics: Any = None
@@ -124,21 +124,19 @@ class SuiteFile:
         data = data_of(self.load(keys.data))
         if keys.targets == "labels" and data.labels is None:
             raise SalcheckError('targets = "labels", but [data] has no labels.')
-        targets: Any = None if keys.targets == "predicted" else keys.targets
-        if keys.targets == "labels":
-            targets = data.labels
-        elif keys.targets is None and not keys.top_classes:
-            targets = _labels_if_classes(data, self.task)
+        targets: Any = "labels" if keys.targets is None else keys.targets
+        if isinstance(keys.targets, str):
+            targets = data.labels if keys.targets == "labels" else None
         given = {name: getattr(keys, name) for name in (*Settings.model_fields, *DEFAULT_PLUGINS)}
-        given["task"] = self.task
-        suite = build_experiment(self.model.model, data, targets, None, self.base, **given)
-        if keys.training or keys.data.split:
-            suite.training = self.training
-        suite.name = self.path.stem
-        suite.sources = keys.model_dump(
-            mode="json", include={"model", "data", "training", "targets"}, exclude_defaults=True
+        shown = {"model", "data", "training", "targets"}
+        return replace(
+            build_experiment(
+                self.model.model, data, targets, None, self.base, task=self.task, **given
+            ),
+            training=self.training if keys.training or keys.data.split else None,
+            name=self.path.stem,
+            sources=keys.model_dump(mode="json", include=shown, exclude_defaults=True),
         )
-        return suite
 
     def training(self) -> Training:
         """Read only if a randomization or a plan asks for it."""
@@ -167,13 +165,6 @@ class SuiteFile:
             checkpoints=checkpoints,
             **table.model_dump(include=set(Recipe.model_fields)),
         )  # fmt: skip
-
-
-def _labels_if_classes(data: Data, task: Any) -> Any:
-    classifies = _task_name(task) in (None, "classification")
-    return (
-        data.labels if classifies and data.labels is not None and are_classes(data.labels) else None
-    )
 
 
 def _task_name(task: Any) -> str | None:

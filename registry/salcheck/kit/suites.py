@@ -44,7 +44,9 @@ def check_suite(name: str | Path) -> Findings:
 
 def _check_plugins(file: SuiteFile) -> None:
     given = {key: getattr(file.keys, key) for key in (*Settings.model_fields, *DEFAULT_PLUGINS)}
-    build_experiment(None, Data.of(torch.zeros(1, 1)), None, None, file.base, **given)
+    build_experiment(
+        None, Data.of(torch.zeros(1, 1)), None, None, file.base, task=file.keys.task, **given
+    )
 
 
 def _check_sources(file: SuiteFile) -> None:

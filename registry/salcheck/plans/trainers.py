@@ -29,7 +29,7 @@ def repeatable_trial(
 def plain_setup(file: SuiteFile, data: Data) -> Setup:
     """The suite's model on these samples, to be trained or scored but not explained."""
     given = {key: getattr(file.keys, key) for key in Settings.model_fields}
-    given |= {"tuned": False, "task": file.keys.task}
+    given |= {"tuned": False, "task": file.task}
     return Setup(Experiment.without_plugins(file.model.model, data, None, file.base, **given))
 
 

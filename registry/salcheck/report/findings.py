@@ -6,7 +6,7 @@ from typing import Any
 from salcheck.report.matrix import Matrix
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import joined, number
-from salcheck.stats.overview import FAILING, WORST_FIRST, joint_verdict
+from salcheck.stats.verdicts import FAILING, WORST_FIRST, joint_verdict
 
 CAVEAT = (
     "This check can refute an explainer. It cannot prove one faithful, and what it finds holds"

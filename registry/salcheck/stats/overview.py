@@ -8,9 +8,7 @@ import numpy as np
 import pandas as pd
 
 from salcheck.settings import Requirement
-from salcheck.stats.verdicts import FAILING as FAILING
-from salcheck.stats.verdicts import WORST_FIRST as WORST_FIRST
-from salcheck.stats.verdicts import joint_verdict as joint_verdict
+from salcheck.stats.verdicts import WORST_FIRST, joint_verdict
 
 
 def worst_stages(summary: pd.DataFrame) -> pd.DataFrame:

@@ -39,8 +39,7 @@ class Retrained:
     @property
     def fitted(self) -> bool:
         """A checkpoint's labels are unknown, so it is taken at its word."""
-        reached = self.facts.get("training_accuracy", self.facts.get("training_r2", 1))
-        return bool(reached >= FITTED)
+        return all(self.facts.get(f"training_{name}", 1) >= FITTED for name in ("accuracy", "r2"))
 
 
 @dataclass
