@@ -335,3 +335,59 @@ def test_the_checks_find_a_task_that_is_broken():
     ):
         with pytest.raises(AssertionError, match=rf"\[{check}\]"):
             salcheck.check("task", task)
+
+
+def test_a_sample_is_not_compared_with_its_own_embedding_or_a_copys():
+    model, twice = plain_cnn(classes=5), PICTURES[[0, 0, 1, 1]]
+    embeddings = model(twice).detach()
+    expected = gradient_of(
+        lambda output: F.cosine_similarity(output, embeddings.flip(0)), model, twice
+    )
+    for task in ("embedding", {"name": "embedding", "references": embeddings}):
+        zoo.assert_same_maps(salcheck.explain("gradient", model, twice, task=task), expected, 1e-2)
+        with_first = salcheck.explain("gradient", model, twice, 0, task=task)
+        assert with_first.flatten(1).any(1).tolist() == [False, False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore:The model's")
+def test_one_hot_and_soft_labels_are_classes():
+    model, soft = plain_cnn(), (zoo.images(6, (3,), seed=3) * 4).softmax(1)
+    accuracy = (model(PICTURES).argmax(1) == soft.argmax(1)).float().mean().item()
+    for net, labels in (
+        (nn.Sequential(model, nn.Softmax(1)), soft),
+        (model, F.one_hot(soft.argmax(1), 3)),
+    ):
+        training = salcheck.Training(PICTURES, labels, epochs=2)
+        result = zoo.run(
+            net, PICTURES, labels=labels, training=training, randomizations=["reseeded"]
+        )
+        assert result.ok
+        assert result.run["task"]["name"] == "classification"
+        assert result.run["data"]["accuracy"] == pytest.approx(accuracy)
+
+
+def detector_of_probabilities():
+    return Custom(
+        lambda m, x: ((out := m.net(x))["logits"].softmax(2), out["pred_boxes"]), net=detector()
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (plain_cnn, {"labels": PICTURES[:, :, 0, 0].softmax(1)}, "soft classes"),
+        (lambda: segmenter(1), {}, 'a position.*task = "segmentation"'),
+        (lambda: segmenter(1), {"labels": PICTURES[:, 0].abs()}, "labels: .*such as depth"),
+        (detector_of_probabilities, {"task": "detection"}, "these are probabilities"),
+        (
+            segmenter,
+            {"task": {"name": "segmentation", "regions": torch.ones(16, 16)}},
+            "regions.*one for each",
+        ),
+        (segmenter, {"task": area, "targets": 1}, "targets: 'area' has none"),
+        (plain_cnn, {"explained": "picture"}, "`explained` names"),
+    ],
+)
+def test_what_could_be_misread_is_refused(make, settings, message):
+    with pytest.raises(salcheck.SalcheckError, match=message):
+        zoo.run(make(), PICTURES, **settings)

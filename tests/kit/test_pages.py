@@ -7,7 +7,9 @@ DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "plugins.md", "tasks.md"])
+@pytest.mark.parametrize(
+    "page", ["tutorial.md", "plugins.md", "tasks.md", "method.md", "models.md"]
+)
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     """They share their names, as in a notebook. A block with a title is also saved as that file."""
     monkeypatch.chdir(tmp_path)

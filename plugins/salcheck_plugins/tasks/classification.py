@@ -31,11 +31,14 @@ class Classification(Numbered):
         return chosen(class_probabilities(output), targets)
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(as_classes(output), labels)
+        return F.cross_entropy(as_classes(output), labels.to(output) if labels.ndim > 1 else labels)
 
     def errors(self, output: Tensor, labels: Tensor) -> Tensor:
+        if labels.ndim == 2 and (labels >= 0).all() and ((labels.sum(1) - 1).abs() < 0.02).all():
+            check_shape(labels, as_classes(output).shape[1:])
+            labels = labels.argmax(1)
         if labels.is_floating_point() or labels.ndim > 1:
-            raise ValueError("a label should be one whole number")
+            raise ValueError("a label should be one whole number, or shares that add up to 1")
         return where_finite(as_classes(output).argmax(1) != labels, output)
 
 

@@ -28,6 +28,8 @@ class Detection(Numbered):
 
     def targets(self, output: Any, given: Tensor | None) -> Targets:
         logits, boxes = _slots(output)
+        if ((logits >= 0) & (logits <= 1)).all():
+            raise NotApplicable("these are probabilities. Return the logits that they come from")
         empty = self._no_object(logits)
         confidence = _confidence(logits, empty.any(1)).masked_fill(empty[:, None], -torch.inf)
         given = confidence.amax(1).argmax(1) if given is None else given

@@ -46,7 +46,10 @@ class Segmentation(Numbered):
         logits = as_classes(output)
         predicted, region = logits.argmax(1), self._given_regions(samples, masks)
         if region is not None:
-            region = _resized(region.to(output.device), output.shape[2:])
+            try:
+                region = _resized(region.to(output.device), output.shape[2:])
+            except NotApplicable as error:
+                raise OptionError("regions", f"{error}. Give one for each sample.") from None
         if given is None:
             votes = torch.ones_like(predicted) if region is None else region.long()
             areas = votes.new_zeros(logits.shape[:2])
@@ -111,4 +114,9 @@ def _resized(values: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _on_grid(labels: Tensor, output: Tensor) -> Tensor:
-    return _resized(labels.long(), output.shape[2:])
+    if labels.is_floating_point():
+        raise ValueError(
+            "a position's label should be a whole number. For a real output such as depth, give a"
+            " function of the output as the task"
+        )
+    return _resized(labels, output.shape[2:])

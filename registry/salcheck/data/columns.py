@@ -36,8 +36,8 @@ def class_indices(values: Any, count: int, name: str) -> Indices:
     array = _column(values, count, name)
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all() or (array % 1).any():
         raise SalcheckError(
-            f"{name}: expected whole numbers, not {array[:3].tolist()}. The true values of a"
-            " regression go in `labels`."
+            f"{name}: expected whole numbers, not {array[:3].tolist()}. Leave it out to explain"
+            " the predictions. True values go in `labels`."
         )
     return array.astype(np.int64)
 

@@ -64,7 +64,7 @@ class Setup:
         """The number of each row's target, fixed before anything is randomized."""
         head = self.runner.head
         if self._chose_task and head.is_mirrored and head.explained == "logits":
-            _refuse_doubt(self._given, self.data.labels)
+            _refuse_doubt(head.task, self._given, self.data.labels)
         if self._given is not None:
             return self._given
         blocks = map(self._read, self.data.inputs.blocks(self.runner.rows))
@@ -148,12 +148,14 @@ def _subject(experiment: Experiment) -> Subject:
         return subject.after_preparing(data.read(chosen))
 
 
-def _refuse_doubt(*classes: Indices | None) -> None:
+def _refuse_doubt(task: Task, *classes: Indices | None) -> None:
     if not any(each is not None and each.any() for each in classes):
+        each, other = "sample", 'task = "regression"'
+        if not task.traits.shows_all:
+            each, other = "position", "a function of the output as the task"
         raise SalcheckError(
-            "task: the model returns one raw number a sample, and no label of class 1 says that it"
-            ' is a logit. Set task = "regression", or task = "classification" for a binary'
-            " classifier."
+            f"task: the model returns one raw number a {each}, and no label of class 1 says that it"
+            f' is a logit. Set task = "{task.plugin.name}" if it is one, and otherwise {other}.'
         )
 
 

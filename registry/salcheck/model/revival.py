@@ -1,5 +1,6 @@
 """Notices a randomized model whose output has ceased to follow its input, and revives it."""
 
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +19,8 @@ from salcheck.seeding import derive, seeded
 from salcheck.values import BLIND
 
 CALIBRATION_SAMPLES = 16
+# Sample by sample, a norm at first sees values that those below it scaled by too few samples.
+SWEEPS_ALONE = 3
 # A randomized model is revived if two samples' scores differ by less than this share of their size.
 LEAST_VARIATION = 1e-4
 
@@ -46,14 +49,20 @@ class Reviver:
         """
         runner, modules = self._runner, self._runner.plain.modules
         found = {name: tensor.clone() for name, tensor in weights.items() if is_statistic(name)}
-        installed = {**weights, **found}
+        installed, samples = {**weights, **found}, self._samples()
+        calls = len(samples) if runner.head.alone else 1
+        moments: dict[str, deque[Tensor]] = defaultdict(partial(deque, maxlen=calls))
 
         def estimate(norm: str, module: nn.Module, args: tuple[Any, ...]) -> None:
             # In two passes, which on a CPU is several times faster than `var_mean`.
             values, axes = args[0], [0, *range(2, args[0].ndim)]
             mean = values.mean(axes, keepdim=True)
-            found[f"{norm}.running_mean"].copy_(mean.flatten())
-            found[f"{norm}.running_var"].copy_((values - mean).square_().mean(axes))
+            moments[norm].append(
+                torch.stack([mean.flatten(), (values - mean).square_().mean(axes)])
+            )
+            means, variances = torch.stack(list(moments[norm]), 1)
+            found[f"{norm}.running_mean"].copy_(means.mean(0))
+            found[f"{norm}.running_var"].copy_(variances.mean(0) + means.var(0, correction=0))
 
         def enlarge(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if name in found or not isinstance(output, Tensor) or not output.std() > 0:
@@ -74,7 +83,8 @@ class Reviver:
                         modules[owner].register_forward_hook(partial(enlarge, name))
                     )
             runner.plain.install(installed)
-            runner.head.output(runner.plain.model, self._samples())
+            for _ in range(SWEEPS_ALONE if runner.head.alone else 1):
+                runner.head.output(runner.plain.model, samples)
         return found
 
     @cached_property

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from salcheck.contracts import Traits
 from salcheck.data.samples import Samples
-from salcheck.errors import NotApplicable
+from salcheck.errors import NotApplicable, SalcheckError
 from salcheck.registry.plugin import Plugin, Resolver
 
 
@@ -45,7 +45,7 @@ class Task:
         """The targets, from the trained model's output."""
         if not self.has("targets"):
             if given is not None and given.any():
-                raise NotApplicable("it has no targets to choose from. Leave `targets` out.")
+                raise SalcheckError(f"targets: {self.plugin.label!r} has none to choose from.")
             return None
         offered = {"samples": samples.ids, "masks": samples.masks}
         wanted = offered.keys() & inspect.signature(self.parts.targets).parameters

@@ -29,11 +29,14 @@ def warnings_about(setup: Setup) -> Iterator[str]:
         has_classes = found.name == "accuracy" and are_classes(labels) and runner.anatomy.choices
         chance = 1 / runner.anatomy.choices if has_classes else 0
         if found.value < chance + NEAR_CHANCE * (1 - chance):
-            figure = f"accuracy on {found.samples} samples is {found.value:.0%}"
+            figure = f"accuracy on {found.samples} samples is {found.value:.0%}, near chance"
+            figure += f" ({chance:.1%})"
             if found.name == "r2":
-                figure = f"R² on {found.samples} samples is {found.value:.2f}"
+                figure = (
+                    f"R² on {found.samples} samples is {found.value:.2f}, and a constant's is 0"
+                )
             yield (
-                f"The model's {figure}, near chance ({chance:.1%}). Likely causes: wrong weights,"
+                f"The model's {figure}. Likely causes: wrong weights,"
                 f" wrong preprocessing, or {'another class order' if chance else 'other labels'}."
                 " Verdicts about such a model mean little."
             )

@@ -127,8 +127,10 @@ def model_blamed(samples: Samples) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         shape = ", ".join(map(str, samples.inputs.shape[1:]))
         extras = f" with {list(samples.extras)}" if samples.extras else ""
+        clash = isinstance(error, TypeError) and " argument" in str(error)
+        advice = ". `explained` names the argument that takes the inputs." if clash else ""
         raise SalcheckError(
-            f"the model fails on inputs of shape (N, {shape}){extras}: {describe(error)}"
+            f"the model fails on inputs of shape (N, {shape}){extras}: {describe(error)}{advice}"
         ) from error
 
 

@@ -124,5 +124,5 @@ def described(output: Any) -> str:
     if isinstance(output, Tensor):
         return f"a tensor of shape {tuple(output.shape)}"
     parts = parts_of(output).items()
-    shapes = [f"{key!r} {tuple(part.shape)}" for key, part in parts if isinstance(part, Tensor)]
+    shapes = [f"[{key!r}] {tuple(part.shape)}" for key, part in parts if isinstance(part, Tensor)]
     return ", ".join(shapes) or f"a {type(output).__name__} with no tensor in it"

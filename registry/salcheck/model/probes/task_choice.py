@@ -19,6 +19,11 @@ from salcheck.model.task import Task
 from salcheck.model.trace import Trace
 from salcheck.registry.discovery import Registry
 
+NONE_FITS = (
+    "No installed task fits. Name the one that you expected, to learn what it needs, or give a"
+    " function of the output as the task."
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -57,7 +62,7 @@ def read(trace: Trace, samples: Samples, request: Request) -> Reading:
         settled = fitting.keys() & {"segmentation", "detection"}
         if request.task is None and len(settled) == 1:
             return _read(trace, samples, fitting[settled.pop()], request)
-        advice = f"Tasks that fit: {', '.join(fitting)}." if fitting else "No installed task fits."
+        advice = f"Tasks that fit: {', '.join(fitting)}." if fitting else NONE_FITS
         cause = f": {str(misfit).rstrip('.')}" if str(misfit) else ""
         raise SalcheckError(
             f"task: {task.plugin.label!r} does not fit the model's output, which for"
@@ -104,7 +109,17 @@ def _settled_by(labels: Labels | None, head: Head) -> str | None:
     """The task for an output that could be class scores, if it is another than classification."""
     assert head.shape is not None
     if labels is not None and not are_classes(labels):
-        return "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
+        are_switches = np.isin(labels, (0, 1)).all()
+        are_shares = (
+            labels.ndim == 2 and (labels >= 0).all() and np.allclose(labels.sum(1), 1, 0.02)
+        )
+        if not are_shares or head.explained.endswith("sigmoid"):
+            return "multilabel" if are_switches else "regression"
+        if not are_switches and not head.explained.endswith("softmax"):
+            raise SalcheckError(
+                "task: each sample's labels add up to 1. If they are soft classes, set task ="
+                ' "classification", and otherwise task = "regression".'
+            )
     if head.is_mirrored:
         return "regression" if labels is not None and len(np.unique(labels)) > 2 else None
     return "multilabel" if head.explained.endswith("sigmoid") else None
