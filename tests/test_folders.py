@@ -281,6 +281,7 @@ def test_only_absolute_paths_are_shortened(text, shown):
 def test_secrets_are_known_by_their_name_or_their_form():
     plain = {"class_token": True, "pool": "token", "max_tokens": 5, "output_key": "logits"}
     assert public(plain) == plain
+    assert "alice" not in str(public(dict.fromkeys(["hf_key", "openai_key", "db_pass"], "alice")))
     secret = {"HF_TOKEN": "hush", "headers": {"Authorization": "hush"}, "apiKey": ["hush"]}
     secret |= {"a": "https://ann:hush@a.org/?sig=hush", "b": "hf_" + "hush" * 8}
     secret |= {"c": "host=a;Password=hush", "d": "Client(token='hush')"}

@@ -146,7 +146,7 @@ def test_top_classes_explains_each_samples_leading_classes():
         (nn.Softmax(1), "before the final softmax"),
         (lambda z: F.log_softmax(z, dim=1), "before the final softmax"),
         (lambda z: z.softmax(-1).log(), "before the final softmax"),
-        (torch.sigmoid, "before the final softmax or sigmoid"),
+        (torch.sigmoid, "before the final sigmoid"),
         (lambda z: {"features": z[:, :2], "logits": z}, "logits"),
         (lambda z: SimpleNamespace(logits=z), "logits"),
         (lambda z: (z.sum(), z, None), "logits"),

@@ -112,7 +112,7 @@ def test_a_cluster_without_workers_says_so(monkeypatch):
 def test_a_slow_explainers_units_hold_one_variant(monkeypatch):
     class Counting(ThreadPoolExecutor):
         def submit(self, function, name, unit, job):
-            sizes.add(len({task.against for task in pickle.loads(unit).tasks}))
+            sizes.add(len({each.against for each in pickle.loads(unit).comparisons}))
             return super().submit(function, name, unit, job)
 
     monkeypatch.setattr("salcheck.engine.schedule.LONGEST_UNIT_SECONDS", 0)

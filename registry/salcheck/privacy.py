@@ -9,6 +9,10 @@ _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|(^|_)pwd|credential|(^|_)auth|authorization|cookie"
     r"|(^|_|api|access|secret|private|license|account|subscription|wandb)key(_id)?|_pass)s?$"
 )
+# These name an entry of a dict.
+_ENTRY_NAME = re.compile(
+    r"(input|output|image|label|mask|target|feature|logit|state|sort)s?_keys?$"
+)
 _SECRET_TEXT = re.compile(
     r"\b(?:hf_|gh[pousr]_|sk-|AKIA)[A-Za-z0-9][\w-]*[A-Za-z0-9]{15}[\w-]*"  # Well-known tokens.
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
@@ -60,7 +64,8 @@ def _is_secret(key: object, value: Any) -> bool:
         isinstance(value, int) and "passw" not in str(key)
     ):
         return False
-    return any(_SECRET_NAME.search(part) for part in str(key).lower().replace("-", "_").split("."))
+    parts = str(key).lower().replace("-", "_").split(".")
+    return any(_SECRET_NAME.search(part) and not _ENTRY_NAME.search(part) for part in parts)
 
 
 def _hidden(secret: Any) -> str:

@@ -135,6 +135,7 @@ FAULTY = [
     ("effect", "randomization", staged(retarget=lambda target, n, rng: target), "'only'"),
     ("effect", "randomization", staged(retrain=Retraining(lambda y, groups, rng: y)), "'only'"),
     ("applies", "randomization", lambda layers: [], "no stage"),
+    ("score", "task", lambda output: output.flatten(1).sum(1).detach(), "no gradient"),
 ]  # fmt: skip
 
 

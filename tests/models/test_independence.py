@@ -30,10 +30,10 @@ def assert_explained_alone(model, inputs, fresh=lambda: None):
     [
         lambda x: x - 0.1 * x.mean(0),
         lambda x: x / x.max(),
-        lambda x: x / x.max().item(),
+        lambda x: x * (1.5 if x.max() > 0.95 else 1),
         lambda x: x + 0.01 * torch.arange(len(x)).view(-1, 1, 1, 1),
     ],
-    ids=["mean", "maximum", "a number", "place"],
+    ids=["mean", "maximum", "a decision in some batches", "place"],
 )
 def test_a_model_that_mixes_samples_is_run_on_each_alone(mix):
     model = Custom(lambda m, x: m.net(mix(x)), net=plain_cnn())
@@ -123,3 +123,12 @@ def test_state_outside_the_model_is_refused():
     model = Custom(lambda m, x: m.net(x + next(calls)), net=plain_cnn())
     with pytest.raises(salcheck.SalcheckError, match="called again on the same samples"):
         zoo.run(model, PICTURES)
+
+
+def test_a_model_that_takes_one_sample_is_calibrated_on_many():
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    model, table = Custom(lambda m, x: m.net(x.view(1, 4)), net=net), SIGNALS[:, 0]
+    ((_, random),) = salcheck.randomize({"name": "full", "statistics": "reestimate"}, model, table)
+    reaching = random.net[0](table).detach()
+    torch.testing.assert_close(random.net[1].running_mean, reaching.mean(0))
+    torch.testing.assert_close(random.net[1].running_var, reaching.var(0, correction=0))

@@ -337,3 +337,21 @@ def test_parallel_convolutions_are_read_where_they_are_joined():
     parts = {"a": nn.Conv2d(3, 2, 1), "b": nn.Conv2d(3, 3, 3, padding=1), "head": nn.Linear(5, 3)}
     net = lively(Custom(body, **parts, mark=nn.Identity()))
     assert_same_maps(gradcam(net), coarse_cam(net, net.mark, PICTURES))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        [nn.Conv1d(2, 4, 31, padding=30, bias=False)],
+        [nn.ConstantPad1d((-32, 0), 0), nn.Conv1d(2, 4, 3, padding=1, bias=False)],
+    ],
+    ids=["full padding", "a crop by negative padding"],
+)
+def test_gradcam_lies_on_a_burst_whatever_the_padding(first):
+    model = nn.Sequential(*first, nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+    signals = torch.zeros(4, 2, 128)
+    signals[..., 40:44] = 1
+    cam = salcheck.explain("gradcam", model, signals, 0)[0].sum(0)
+    assert abs((cam * torch.arange(128)).sum() / cam.sum() - 41.5) < 5

@@ -302,6 +302,7 @@ class Batch(ControlBatch):
         return self._context.tapes.get(key, trained=not self._cache.weights)
 
     def _run(self, samples: Samples, read: Callable[[Any, Samples], Tensor]) -> Tensor:
+        samples = replace(samples, inputs=samples.inputs.to(self._samples.inputs))
         parts = self._runner.run(self._cache.weights or TRAINED, samples, read, self._tape)
         scores, cut = parts[0] if len(parts) == 1 else torch.cat(parts), self._runner.anatomy.cut
         return scores if cut is None else cut.guard(scores, samples.inputs)

@@ -87,6 +87,8 @@ class Anatomy:
         self.shape, ndim = probe.inputs.shape[1:], probe.inputs.ndim
         self.rows = 1 if seen.head.alone else settings.batch_size or best_rows(trace, trained)
         self.layers = default_layers(trace, flow, self.owners, seen.blocks)
+        idle = (o for o in self.owners if trace.first_use.keys().isdisjoint(o.tensors.values()))
+        self._unseen = [owner.name for owner in idle if trace.branches_on_data]
         self._top = self.layers[0].tensors
         self.head = _with_kind_of_output(seen, self._top)
         if settings.layers:
@@ -112,8 +114,13 @@ class Anatomy:
         staged = {name for layer in self.layers for name in layer.tensors}
         dead = [owner.name for owner in self.owners if staged.isdisjoint(owner.tensors.values())]
         if dead and not self._subject.settings.layers:
-            names = ", ".join(dead[:5]) + ", ..." * (len(dead) > 5)
+            names = _few(dead)
             yield f"These modules do not reach the explained score, and are in no stage: {names}."
+        if self._unseen:
+            yield (
+                "These modules did not run for the first samples, so they are redrawn with a"
+                f" neighbour and not in stages of their own: {_few(self._unseen)}."
+            )
         if self.cut:
             yield f"A part of the gradient is missing: {self.cut.cause}."
 
@@ -165,6 +172,10 @@ def channel_axis_of(named: int | None, ndim: int) -> int | None:
     if ndim < 3 or not -ndim < named < ndim or named == 0:
         raise SalcheckError(f"channel_axis: inputs with {ndim} axes have no channel axis {named}.")
     return named % ndim
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
 
 
 def _on(device: torch.device, weights: Weights) -> dict[str, Tensor]:

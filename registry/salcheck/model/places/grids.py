@@ -115,7 +115,8 @@ def find_grid(
     for _, (span, rank) in ranked:
         cell = cell * span.cells + rank
     if not len(cell) == len(cell.unique()) == math.prod(span.cells for span, _ in found):
-        raise NotApplicable(_without_places(origin, "its positions form no grid over the input"))
+        what = "its positions form no grid over the input, as when some are repeated or left out"
+        raise NotApplicable(_without_places(origin, what))
     order = placed[cell.argsort()]
     return Grid(
         batch_axis=None if input_shape[0] == 1 else min(batch, unfolded.index(-1)),

@@ -80,7 +80,8 @@ def _is_independent(seen: Observation, others: Samples) -> bool:
         batches = [[list(range(len(samples)))]]
     else:
         # Through a number such as the longest length, samples may mix in only some batches.
-        if len(samples) > 1 and (seen.trace.branches_on_data or seen.flow.drops_gradients):
+        may_differ = seen.trace.branches_on_data or seen.flow.drops_gradients or samples.extras
+        if len(samples) > 1 and may_differ:
             with suppress(SalcheckError):
                 samples = seen.with_targets(others)
                 together = _scores(seen.head, model, samples)
