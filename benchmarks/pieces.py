@@ -20,10 +20,9 @@ STAND_INS = {
     "channels-last": (f"{COPY}._arranged", lambda compute, *sources: compute(*sources)),
     "pooling before ReLU": (f"{COPY}.LateRelus.move", lambda *_: set()),
     "first convolution": (f"{COPY}.is_stem", lambda _: False),
-    "activations that copy": (f"{COPY}.FastCopy._stop_editing", lambda self, *_: self._omitted),
     "packed sort": ("salcheck_plugins.metrics.ordering._sort", lambda flat: flat.sort(1)),
 }
-ROUNDS = 3
+ROUNDS = 2
 
 
 def seconds(workload, piece):

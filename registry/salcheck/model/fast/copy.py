@@ -1,7 +1,7 @@
 """The tuned copy of a model: rewritten for cheaper passes, and replaying its unchanged blocks."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -60,24 +60,22 @@ class FastCopy(ModelCopy):
         self.gains = ["frozen weights"]
         self._relus = LateRelus()
         self._omitted: set[int] = set()
-        harmless: set[int] = set()
         # A branch that the probe did not take might need what is left out, and so might a hook.
         hooked = any(m._backward_hooks or m._backward_pre_hooks for m in self.modules.values())
         if rewrite and not trace.branches_on_data and not hooked:
-            inside_norms = self._omit(trace)
-            harmless = self._stop_editing(trace, [*blocks.names, *inside_norms])
+            self._omit(trace)
         if rewrite:
             self._rearrange(trace)
         if not trace.is_random:
-            self._replay_blocks(trace, blocks, harmless)
+            self._replay_blocks(trace, blocks)
 
     def release(self) -> None:
         """Break the cycles that would keep the weights alive until a full collection."""
         for module in self.modules.values():
             vars(module).pop("forward", None)
 
-    def _omit(self, trace: Trace) -> list[str]:
-        """Fold norms and move ReLUs. Gives the modules inside the folded norms."""
+    def _omit(self, trace: Trace) -> None:
+        """Fold norms and move ReLUs."""
         folds = list(find_folds(trace))
         for fold in folds:
             weight, bias = fold.sources[:2]
@@ -89,9 +87,6 @@ class FastCopy(ModelCopy):
         self._omitted = {fold.op for fold in folds} | moved
         self.gains += [f"{len(folds)} norms folded"] * bool(folds)
         self.gains += ["pooling before ReLU"] * bool(moved)
-        return [
-            f"{fold.norm}.{child}" for fold in folds for child in self.modules[fold.norm]._modules
-        ]
 
     def _rearrange(self, trace: Trace) -> None:
         folded = {derived.targets[0] for derived in self._derived}
@@ -110,19 +105,8 @@ class FastCopy(ModelCopy):
         self.install(self.trained)
         self.install(TRAINED)
 
-    def _stop_editing(self, trace: Trace, names: Iterable[str]) -> set[int]:
-        """Make in-place activations return a copy. Gives the operations that no longer edit."""
-        harmless = set(self._omitted)
-        for name in filter(trace.calls.__contains__, names):
-            module, own = self.modules[name], trace.ops_of(name)
-            is_activation = getattr(module, "inplace", False) and not module._modules
-            if is_activation and own.isdisjoint(self._omitted):
-                module.inplace = False
-                harmless |= own
-        return harmless
-
-    def _replay_blocks(self, trace: Trace, blocks: Blocks, harmless: set[int]) -> None:
-        for name, reads, edited in shareable(trace, blocks, self._omitted, harmless):
+    def _replay_blocks(self, trace: Trace, blocks: Blocks) -> None:
+        for name, reads, edited in shareable(trace, blocks, self._omitted):
             self._replayable[name] = reads | {t for t in self._slots if is_within(t, name)}
             module = self.modules[name]
             module.forward = partial(self._call, name, module.forward, edited)

@@ -9,11 +9,11 @@ from salcheck.model.trace import Call, Trace, memory_of
 
 
 def shareable(
-    trace: Trace, blocks: Blocks, omitted: set[int], harmless: set[int]
+    trace: Trace, blocks: Blocks, omitted: set[int]
 ) -> Iterator[tuple[str, set[str], bool]]:
     """Each block's name, the tensors that it reads, and whether the model edits its output.
 
-    The tuned copy leaves out the `omitted` operations, and the `harmless` ones edit nothing in it.
+    The tuned copy leaves out the `omitted` operations.
     """
     ran = [name for name in blocks.names if name in trace.calls]
     # The last block always runs: the logits may have to be caught inside it.
@@ -22,13 +22,9 @@ def shareable(
         calls, ops = trace.calls[name], trace.ops_of(name)
         if name == last or ops <= omitted:
             continue
-        edited = any(_editors(trace, c.outputs, omitted, c.stop) - harmless for c in calls)
+        edited = any(_editors(trace, c.outputs, omitted, c.stop) - omitted for c in calls)
         own_edits = (_editors(trace, c.inputs, omitted, c.start) & ops for c in calls)
-        if ops <= harmless - omitted:
-            yield name, set(), edited
-        elif all(map((harmless - omitted).issuperset, own_edits)) and not _keeps_activations(
-            trace, name
-        ):
+        if not any(own_edits) and not _keeps_activations(trace, name):
             reads = [_tensors_read(trace, call) for call in calls]
             if None not in reads:
                 yield name, set[str]().union(*filter(None, reads)), edited
