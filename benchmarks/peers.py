@@ -35,8 +35,8 @@ class Explainers:
         )
         return maps.detach().float().abs().sum(1).numpy()
 
-    def gradcam(self, model, inputs, targets):
-        method = attr.LayerGradCam(model, model.get_submodule(self.workload.cam_layer))
+    def gradcam(self, model, inputs, targets, layer):
+        method = attr.LayerGradCam(model, model.get_submodule(layer))
         coarse = method.attribute(inputs, targets, relu_attributions=True)
         return attr.LayerAttribution.interpolate(coarse, tuple(inputs.shape[2:]), "bilinear")
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from salcheck_suites import digits, glyphs, photos
 
 METRICS = ["spearman", "ssim", "topk"]
+CAM = {"name": "gradcam", "layer": "layer4"}
 
 
 @dataclass
@@ -21,7 +22,6 @@ class Workload:
     randomization: str
     stages: dict[str, list[str]]
     repeats: int
-    cam_layer: str
 
     def __post_init__(self):
         with torch.no_grad():
@@ -32,7 +32,7 @@ def lab():
     inputs = torch.tensor(glyphs.dataset()["inputs"][300:320])
     stages = {"all": ["head", "conv2", "conv1"]}
     explainers = [{"name": "gradcam", "layer": "conv2"}]
-    return Workload(glyphs.trained_cnn(), inputs, explainers, "full", stages, 30, "conv2")
+    return Workload(glyphs.trained_cnn(), inputs, explainers, "full", stages, 30)
 
 
 def card():
@@ -44,15 +44,15 @@ def card():
     ]
     stages = {name: [name] for name in ("output", "hidden", "conv2", "conv1")}
     inputs = images[::155][:32].clone()
-    return Workload(digits.trained_cnn(), inputs, explainers, "cascading", stages, 5, "conv2")
+    return Workload(digits.trained_cnn(), inputs, explainers, "cascading", stages, 5)
 
 
 def cam():
-    return _on_resnet(8, {"name": "gradcam"})
+    return _on_resnet(8, CAM)
 
 
 def shared():
-    return _on_resnet(8, {"name": "gradcam"}, {"name": "gradient"}, {"name": "input_x_gradient"})
+    return _on_resnet(8, CAM, {"name": "gradient"}, {"name": "input_x_gradient"})
 
 
 def path():
@@ -77,4 +77,4 @@ def _on_resnet(count, *explainers):
     model, inputs = resnet_and_photos()
     blocks = [f"layer{layer}.{block}" for layer in (4, 3, 2, 1) for block in (1, 0)]
     stages = {name: [name] for name in ("fc", *blocks)} | {"conv1": ["conv1", "bn1"]}
-    return Workload(model, inputs[:count], list(explainers), "cascading", stages, 3, "layer4")
+    return Workload(model, inputs[:count], list(explainers), "cascading", stages, 3)
