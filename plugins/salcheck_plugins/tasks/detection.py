@@ -31,14 +31,16 @@ class Detection(Numbered):
         if ((logits >= 0) & (logits <= 1)).all():
             raise NotApplicable("these are probabilities. Return the logits that they come from")
         empty = self._no_object(logits)
-        confidence = _confidence(logits, empty.any(1)).masked_fill(empty[:, None], -torch.inf)
-        given = confidence.amax(1).argmax(1) if given is None else given
+        competes = empty.any(1)
+        confidence = _confidence(logits, competes)
+        if given is None:
+            given = confidence.amax(1).masked_fill(empty, -torch.inf).argmax(1)
         rows = torch.arange(len(logits), device=logits.device)
-        slot = _confidence(logits, empty.any(1))[rows, :, given].argmax(1)
+        slot = confidence[rows, :, given].argmax(1)
         box = boxes[rows, slot]
         if self.boxes == "cxcywh":
             box = torch.cat([box[:, :2] - box[:, 2:] / 2, box[:, :2] + box[:, 2:] / 2], 1)
-        return {"target": given, "slot": slot, "box": box, "competes": empty.any(1)}
+        return {"target": given, "slot": slot, "box": box, "competes": competes}
 
     def scores(self, output: Any, targets: Targets) -> Tensor:
         logits = _slots(output)[0]
