@@ -15,7 +15,8 @@ from salcheck.data.arrays import as_tensor
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
 from salcheck.engine.attributions import numbers
-from salcheck.engine.batch import ChunkContext, PassCache, attributions
+from salcheck.engine.batch import attributions
+from salcheck.engine.caches import ChunkContext, PassCache
 from salcheck.engine.scoring import Maps, similarity
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage, StagePlanner

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from salcheck.engine.batch import Batch, ControlBatch
 
 F = TypeVar("F")
+Direction = bool | Callable[[dict[str, Any]], bool]
 
 KINDS = ("explainer", "control", "randomization", "metric", "measure", "task", "suite")
 
@@ -106,10 +107,13 @@ class Stage:
 class Traits:
     signed: bool = True
     rows_cycle: bool = False
+    ignores_target: bool = False
     distance: bool = False
     neighbours: bool = False
     repeats: int | None = None
-    lower_is_better: bool = False
+    lower_is_better: Direction = False
+    costly: bool = False
+    needs_sign: bool = False
     target: str = ""
     keys: tuple[str, ...] = ()
     logits: bool = False
@@ -132,13 +136,18 @@ def _declare(traits: Traits) -> Callable[[F], F]:
     return mark
 
 
-def explainer(*, signed: bool = True, rows_cycle: bool = False) -> Callable[[F], F]:
+def explainer(
+    *, signed: bool = True, rows_cycle: bool = False, ignores_target: bool = False
+) -> Callable[[F], F]:
     """Declare an explainer or control. Maps that are never negative have no signed view.
 
     With extra inputs, an explainer gets one sample at a time, unless it declares that the rows it
     sends through the model cycle through the batch's samples in order.
+
+    `ignores_target` says that the map is the same for every target by design. It changes no
+    verdict, and lets the report say why the explainer fails.
     """
-    return _declare(Traits(signed=signed, rows_cycle=rows_cycle))
+    return _declare(Traits(signed=signed, rows_cycle=rows_cycle, ignores_target=ignores_target))
 
 
 def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:
@@ -154,9 +163,15 @@ def randomization(*, repeats: int | None = None) -> Callable[[F], F]:
     return _declare(Traits(repeats=repeats))
 
 
-def measure(*, lower_is_better: bool = False) -> Callable[[F], F]:
-    """Declare a measure, and which way is good."""
-    return _declare(Traits(lower_is_better=lower_is_better))
+def measure(
+    *, lower_is_better: Direction = False, costly: bool = False, needs_sign: bool = False
+) -> Callable[[F], F]:
+    """Declare a measure, and which way is good. That may be a function of the dict of options.
+
+    A `costly` one scores only the trained maps, the controls and each randomization's last stage.
+    One that `needs_sign` does not score the magnitude of signed maps.
+    """
+    return _declare(Traits(lower_is_better=lower_is_better, costly=costly, needs_sign=needs_sign))
 
 
 def task(

@@ -1,13 +1,13 @@
 import torch
 from torch import Tensor
 
-from salcheck import Batch, NumberOrArray, explainer
+from salcheck import Batch, explainer
 from salcheck_plugins.explainers.activations import quietly, with_deeplift_rules
-from salcheck_plugins.explainers.references import baseline_for
+from salcheck_plugins.removal.fills import Fill, baseline_for
 
 
 @explainer(rows_cycle=True)
-def deeplift(batch: Batch, *, baseline: NumberOrArray = 0.0) -> Tensor:
+def deeplift(batch: Batch, *, baseline: Fill = 0.0) -> Tensor:
     """Captum's DeepLift with the rescale rule."""
     from captum.attr import DeepLift
 

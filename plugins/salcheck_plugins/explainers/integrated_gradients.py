@@ -2,10 +2,10 @@ from typing import Any
 
 from torch import Tensor
 
-from salcheck import Batch, NumberOrArray, explainer
+from salcheck import Batch, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
-from salcheck_plugins.explainers.references import baseline_for
 from salcheck_plugins.limits import Steps
+from salcheck_plugins.removal.fills import Fill, baseline_for
 
 
 @explainer(rows_cycle=True)
@@ -13,7 +13,7 @@ def integrated_gradients(
     batch: Batch,
     *,
     steps: Steps = 32,
-    baseline: NumberOrArray = 0.0,
+    baseline: Fill = 0.0,
     multiply_by_inputs: bool = True,
 ) -> Tensor:
     """Captum's Integrated Gradients, by Gauss-Legendre quadrature."""

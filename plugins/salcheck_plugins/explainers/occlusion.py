@@ -5,8 +5,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from salcheck import Batch, NumberOrArray, OptionError, explainer
-from salcheck_plugins.explainers.references import baseline_for
+from salcheck import Batch, OptionError, explainer
+from salcheck_plugins.removal.fills import Fill, baseline_for
 
 
 @explainer(rows_cycle=True)
@@ -15,7 +15,7 @@ def occlusion(
     *,
     window: PositiveInt | list[PositiveInt] | None = None,
     stride: PositiveInt | list[PositiveInt] | None = None,
-    baseline: NumberOrArray = 0.0,
+    baseline: Fill = 0.0,
 ) -> Tensor:
     """Occlusion: how far the score falls when a window is covered.
 

@@ -1,23 +1,8 @@
-"""Baselines and backgrounds: what an input is set against."""
+"""The samples that an input is set against."""
 
 from torch import Tensor
 
 from salcheck import Batch, NotApplicable, OptionError
-
-
-def baseline_for(batch: Batch, baseline: float | Tensor) -> Tensor:
-    """A number or one sample, as a tensor shaped like the inputs."""
-    if not isinstance(baseline, Tensor):
-        return batch.inputs.new_full(batch.inputs.shape, baseline)
-    sample = batch.inputs[:1]
-    try:
-        return baseline.to(sample).expand_as(sample).expand_as(batch.inputs).contiguous()
-    except RuntimeError:
-        raise OptionError(
-            "baseline",
-            f"its shape is {tuple(baseline.shape)}; expected a number or one sample of shape"
-            f" {tuple(sample.shape[1:])}.",
-        ) from None
 
 
 def background_for(batch: Batch, background: float | Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from salcheck import Batch, InnerExplainer, explainer
 from salcheck_plugins.limits import Draws
+from salcheck_plugins.ranges import range_of
 
 
 @explainer(rows_cycle=True)
@@ -36,11 +37,7 @@ def _moments(
     batch: Batch, inner: InnerExplainer, samples: int, noise: float
 ) -> tuple[Tensor, Tensor]:
     def compute() -> tuple[Tensor, Tensor]:
-        inputs, axes = batch.inputs, tuple(range(1, batch.inputs.ndim))
-        valid = batch.valid.unsqueeze(batch.channel_axis) if batch.channel_axis else batch.valid
-        low, high = inputs.where(valid, torch.inf), inputs.where(valid, -torch.inf)
-        # Padding neither sets the range nor is disturbed, as a model may know it by its value.
-        spread = valid * noise * (high.amax(axes, keepdim=True) - low.amin(axes, keepdim=True))
+        inputs, spread = batch.inputs, noise * range_of(batch)
         # In double precision: squares of a randomized model's gradients can underflow.
         draws = (
             batch.at(inputs.addcmul(spread, batch.noise(draw))).explain(inner).double()

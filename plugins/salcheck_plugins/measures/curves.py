@@ -1,57 +1,139 @@
-"""Areas under the trained model's curves as a map's top positions are taken out or put in."""
+"""Curves of the trained model's output, as a map's top or bottom units are taken out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
-from salcheck import Batch, NotApplicable, NumberOrArray, measure
-from salcheck_plugins.explainers.references import baseline_for
-from salcheck_plugins.limits import Steps
+from salcheck import Batch, NotApplicable, measure
+from salcheck_plugins.limits import MOST_STEPS, Steps
+from salcheck_plugins.removal.fills import Fill, or_usual
+from salcheck_plugins.removal.responses import Responses, remembered_responses
+from salcheck_plugins.removal.units import Patch, Units, units_of
+
+Fills = Annotated[
+    list[Fill],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    Field(min_length=1),
+]
+Fractions = Annotated[
+    list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1, max_length=MOST_STEPS)
+]
 
 
-@measure(lower_is_better=True)
-def deletion(
-    maps: Tensor, batch: Batch, *, steps: Steps = 10, baseline: NumberOrArray = 0.0
+@measure(costly=True)
+def faithfulness(
+    maps: Tensor,
+    batch: Batch,
+    *,
+    fills: Fills | None = None,
+    patch: Patch = None,
+    segments: PositiveInt | None = None,
+    steps: Annotated[Steps, Field(ge=2)] = 8,
 ) -> Tensor:
+    """How much further the score falls without a map's top units than without its bottom ones.
+
+    It is the area between those two curves (Blücher et al. 2024), and 0 for a random map. By
+    default the fills are "mean" and "sample".
+    """
+    units = units_of(batch, patch, segments)
+    ranks = _ranks(batch, units, units.sums(maps))
+    counts = _counts(units, torch.arange(1, steps, dtype=torch.float64) / steps)
+    areas = []
+    for fill in fills or ("mean", "sample"):
+        top, bottom = (
+            remembered_responses(batch, units, fill, _first(order, counts), "fills").scores
+            for order in (ranks, _reversed(ranks, units))
+        )
+        areas.append((bottom - top).sum(0) / steps)
+    return torch.stack(areas).mean(0)
+
+
+@dataclass(kw_only=True)
+class _Curve:
+    steps: Steps = 10
+    baseline: Fill = None
+    patch: Patch = None
+    segments: PositiveInt | None = None
+    relevance: Literal["sum", "mean"] = "sum"
+    order: Literal["most", "least"] = "most"
+    fractions: Fractions | None = None
+    output: Literal["probability", "ratio", "score"] = "probability"
+    summary: Literal["area", "drop"] = "area"
+    inserts: ClassVar[bool]
+
+    def __call__(self, maps: Tensor, batch: Batch) -> Tensor:
+        units = units_of(batch, self.patch or (None if self.segments else 1), self.segments)
+        relevance = units.sums(maps) / (units.areas() if self.relevance == "mean" else 1)
+        ranks = _ranks(batch, units, relevance)
+        ranks = ranks if self.order == "most" else _reversed(ranks, units)
+        counts = _counts(units, self._fractions(units))
+        removals = (~table if self.inserts else table for table in _first(ranks, counts))
+        fill = or_usual(batch, self.baseline)
+        intact = remembered_responses(batch, units, fill, [torch.zeros_like(units.used)])
+        heights = self._heights(remembered_responses(batch, units, fill, removals), intact)
+        if self.summary == "area":
+            return torch.trapezoid(heights, counts / units.counts.double(), dim=0)
+        # A sample with fewer units than steps repeats some points, and each counts once.
+        is_new = (counts.diff(dim=0) > 0) | bool(self.fractions)
+        return ((self._heights(intact, intact) - heights[1:]) * is_new).sum(0) / is_new.sum(0)
+
+    def _fractions(self, units: Units) -> Tensor:
+        """The points of the curve, from 0."""
+        if self.fractions:
+            return torch.tensor([0, *sorted(self.fractions)], dtype=torch.float64)
+        steps = min(self.steps, int(units.counts.max()))
+        return torch.arange(steps + 1, dtype=torch.float64) / steps
+
+    def _heights(self, found: Responses, intact: Responses) -> Tensor:
+        """In a task without probabilities, their place is taken by minus the score's change."""
+        if self.output == "score":
+            return found.scores
+        if found.probabilities is None or intact.probabilities is None:
+            if self.output == "ratio":
+                raise NotApplicable('its output "ratio" needs a task with probabilities.')
+            return -(found.scores - intact.scores).abs()
+        return found.probabilities / (intact.probabilities if self.output == "ratio" else 1)
+
+
+def _a_good_map_lowers_deletion(options: dict[str, Any]) -> bool:
+    return bool((options["order"] == "most") == (options["summary"] == "area"))
+
+
+@measure(lower_is_better=_a_good_map_lowers_deletion)
+class Deletion(_Curve):
     """Area under the target's probability as the top positions are replaced by the baseline."""
-    return _area(maps, batch, batch.inputs, baseline_for(batch, baseline), steps)
+
+    inserts = False
 
 
-def insertion(
-    maps: Tensor, batch: Batch, *, steps: Steps = 10, baseline: NumberOrArray = 0.0
-) -> Tensor:
+@measure(lower_is_better=lambda options: not _a_good_map_lowers_deletion(options))
+class Insertion(_Curve):
     """Area under the target's probability as the top positions are put into the baseline."""
-    return _area(maps, batch, baseline_for(batch, baseline), batch.inputs, steps)
+
+    inserts = True
 
 
-def _heights(batch: Batch, inputs: Tensor) -> Tensor:
-    """The target's probability or, in a task without one, minus the change of the score."""
-    try:
-        return batch.probabilities(inputs).view(-1, len(batch))
-    except NotApplicable:
-        intact = batch.shared("score", lambda: batch.score(batch.inputs))
-        return -(batch.score(inputs).view(-1, len(batch)) - intact).abs()
-
-
-@torch.no_grad()
-def _area(maps: Tensor, batch: Batch, start: Tensor, end: Tensor, steps: int) -> Tensor:
+def _ranks(batch: Batch, units: Units, relevance: Tensor) -> Tensor:
+    """Each unit's place, from 0 for the most relevant."""
     # Ties are broken at random: in reading order, a map of zeros would peel off the top rows.
-    noise = batch.noise()
-    noise = noise if batch.channel_axis is None else noise.select(batch.channel_axis, 0)
-    shuffle = noise.flatten(1).argsort(1)
-    values = maps.where(batch.valid, -torch.inf).flatten(1).gather(1, shuffle)
+    shuffle = batch.once(("ties", units.key), lambda: units.uniform(batch, "ties", 1)[0].argsort(1))
+    values = relevance.where(units.used, -torch.inf).gather(1, shuffle)
     order = shuffle.gather(1, values.argsort(dim=1, descending=True, stable=True))
-    places = torch.arange(order.shape[1], device=maps.device).expand_as(order)
-    ranks = torch.empty_like(order).scatter_(1, order, places).view(maps.shape)
-    ranks = ranks if batch.channel_axis is None else ranks.unsqueeze(batch.channel_axis)
-    valid = batch.valid.view_as(ranks)
-    start, sizes = start.where(valid, batch.inputs), valid.flatten(1).sum(1)
-    counts = (
-        torch.linspace(0, 1, min(steps, int(sizes.max())) + 1).to(start)[:, None] * sizes
-    ).round()
-    curve = []
-    for some in counts.view(*counts.shape, *[1] * (ranks.ndim - 1)).split(
-        max(1, batch.max_rows // len(batch))
-    ):
-        inputs = torch.cat([end.where(ranks < count, start) for count in some])
-        curve.append(_heights(batch, inputs))
-    return torch.trapezoid(torch.cat(curve), counts / sizes, dim=0)
+    return torch.empty_like(order).scatter_(1, order, torch.arange(order.shape[1]).expand_as(order))
+
+
+def _reversed(ranks: Tensor, units: Units) -> Tensor:
+    return (units.counts[:, None] - 1 - ranks).where(units.used, ranks)
+
+
+def _counts(units: Units, fractions: Tensor) -> Tensor:
+    """How many units each fraction is, as `[fractions, N]`."""
+    return (fractions[:, None] * units.counts).round(decimals=9).round().long()
+
+
+def _first(ranks: Tensor, counts: Tensor) -> Iterator[Tensor]:
+    return (ranks < count[:, None] for count in counts)

@@ -1,69 +1,29 @@
 """What an explainer, a control or a measure is handed. All tensors in it are its own copies."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import checked_attributions
-from salcheck.engine.job import Places
-from salcheck.engine.valid import ValidPart, valid_parts
+from salcheck.engine.caches import INPUT, CallState, ChunkContext, PassCache, Places
+from salcheck.engine.valid import valid_parts
 from salcheck.errors import NotApplicable
-from salcheck.model.copies import TRAINED, Weights
-from salcheck.model.fast import Tape, Tapes
-from salcheck.model.places.grids import Grid, stretched
-from salcheck.model.runner import Pass, Runner, Scores
+from salcheck.model.copies import TRAINED
+from salcheck.model.fast import Tape
+from salcheck.model.places.grids import stretched
+from salcheck.model.runner import Pass, Runner
 from salcheck.registry.plugin import Plugin
 from salcheck.seeding import derive, keyed_uniform, seeded
 
 T = TypeVar("T")
 
 KEPT_NOISE_BYTES = 256 << 20
-INPUT = None
-"""Among the places where a gradient is read, the input; layers go by their names."""
-
-
-@dataclass(frozen=True)
-class ChunkContext:
-    """What stays the same for a chunk of samples, whichever variant is explained."""
-
-    pool: Pool
-    channel_axis: int | None
-    runner: Runner | None = None
-    tapes: Tapes | None = None
-    noise: dict[Hashable, Tensor] = field(default_factory=dict)
-    part: ValidPart | None = None
-
-
-@dataclass
-class PassCache:
-    """One variant on one chunk. Its explainers share what is computed for any of them."""
-
-    seed: int
-    weights: Weights = field(default_factory=dict)
-    places: Places = frozenset()
-    passes: list[Pass] = field(default_factory=list)
-    scores: Scores | None = None
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-
-
-@dataclass
-class CallState:
-    """One call of one plugin: what it has asked for so far."""
-
-    plugin: Plugin | None = None
-    places: set[str | None] = field(default_factory=set)
-    calls: Iterator[int] = field(default_factory=count)
-    grids: list[Grid] = field(default_factory=list)
-    # The latest copy of the model, with the samples that it is bound to.
-    model: tuple[object, nn.Module] | None = None
 
 
 class ControlBatch:
@@ -122,6 +82,12 @@ class ControlBatch:
         return self._context.channel_axis
 
     @property
+    def is_table(self) -> bool:
+        """Whether the positions are a table's columns, whose order means nothing."""
+        runner = self._context.runner
+        return self._samples.inputs.ndim == 2 if runner is None else runner.anatomy.is_table
+
+    @property
     def seeds(self) -> list[int]:
         """A seed for each sample, the same at every stage, repeat and batch size."""
         return [
@@ -154,9 +120,24 @@ class ControlBatch:
         part = self._context.part
         return found if part is None else part.boxed(found, self.channel_axis)
 
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, run once for these samples. Every plugin that asks gets the same object.
+
+        It serves every map and every randomized model, so it must not depend on them.
+        """
+        if (known := self._context.once) is None:
+            return compute()
+        key = key, self._cache.seed, self._samples.start, len(self)
+        if key not in known:
+            known[key] = compute()
+        found: T = known[key]
+        return found
+
     def at(self, inputs: Tensor) -> Self:
         """The same samples and model, with other values as inputs."""
-        return self._with(replace(self._samples, inputs=inputs.detach()))
+        moved = self._with(replace(self._samples, inputs=inputs.detach()))
+        moved._context = replace(self._context, once=None)
+        return moved
 
     def split(self, size: int) -> Iterator[Self]:
         """The batch in pieces of at most `size` samples."""
@@ -218,6 +199,42 @@ class Batch(ControlBatch):
             return self.score(inputs)
         of = self._runner.task.part("probabilities", "probabilities")
         return self._run(self._samples.at(inputs), lambda output, rows: of(output, rows.targets))
+
+    def score_and_probability(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Both from one pass. The second is None if the task has no probabilities."""
+        task = self._runner.task
+        if self._runner.head.is_probability or not task.has("probabilities"):
+            scores = self.score(inputs)
+            return scores, scores if self._runner.head.is_probability else None
+
+        def read(output: Any, rows: Samples) -> Tensor:
+            both = task.score(output, rows.targets), task.parts.probabilities(output, rows.targets)
+            return torch.stack(both, 1)
+
+        found = self._run(self._samples.at(inputs), read)
+        return found[:, 0], found[:, 1]
+
+    def mean(self) -> Tensor:
+        """The mean of all the run's samples at each position, shaped like the inputs."""
+        inputs = self._samples.inputs
+        return self._context.pool.substitutes.mean.to(inputs).expand_as(inputs).clone()
+
+    def other(self) -> Tensor:
+        """For each sample, another of the run's samples: a seeded choice."""
+        samples, substitutes = self._samples, self._context.pool.substitutes
+        return substitutes.others(samples.indices, self._cache.seed).to(samples.inputs)
+
+    def explain_again(self, inputs: Tensor) -> Tensor:
+        """For a measure: the maps of the same explainer, view and weights at other inputs."""
+        if self._call.again is None:
+            raise NotApplicable("it explains other inputs, so it needs an explainer, not maps.")
+        own = self._samples.inputs
+        if len(inputs) % len(own) or inputs.shape[1:] != own.shape[1:]:
+            raise ValueError(
+                f"explain_again got shape {tuple(inputs.shape)} for inputs of {tuple(own.shape)}"
+            )
+        sets = inputs.detach().to(own).split(len(own))
+        return torch.cat([self._call.again(self._samples.at(each)) for each in sets])
 
     def gradient(self) -> Tensor:
         """The gradient of each sample's score at the input."""
@@ -378,7 +395,8 @@ def _within_valid_parts(plugin: Plugin, batch: Batch) -> Tensor:
         shaped_like_maps = {name: getattr(own, name) for name in ("masks", "valid", "region")}
         boxed: Any = {name: part.boxed(m) for name, m in shaped_like_maps.items() if m is not None}
         cut = replace(own, inputs=part.boxed(own.inputs, axis), **boxed)
-        found = _call(plugin, Batch(cut, replace(batch._context, part=part), batch._cache))
+        context = replace(batch._context, part=part, once=None)
+        found = _call(plugin, Batch(cut, context, batch._cache))
         found = part.unboxed(found, own.inputs, axis).to(maps)
         maps = maps if axis is None else maps.narrow(axis, 0, found.shape[axis])
         maps[part.rows] = found

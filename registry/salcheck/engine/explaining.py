@@ -10,9 +10,10 @@ from torch import Tensor
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import view_of
-from salcheck.engine.batch import ChunkContext, PassCache, attributions
+from salcheck.engine.batch import attributions
+from salcheck.engine.caches import ChunkContext, PassCache, Places
 from salcheck.engine.guard import Guard
-from salcheck.engine.job import Job, Places
+from salcheck.engine.job import Job
 from salcheck.engine.scoring import Maps
 from salcheck.engine.valid import valid_parts
 from salcheck.model.fast import Tapes

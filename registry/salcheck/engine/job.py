@@ -5,6 +5,7 @@ from typing import Any
 
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
+from salcheck.engine.caches import Places
 from salcheck.model.anatomy import Subject
 from salcheck.model.variants import Variant
 from salcheck.registry.plugin import Plugin
@@ -20,9 +21,6 @@ from salcheck.values import (
     Values,
     chance_views,
 )
-
-Places = frozenset[str | None]
-"""Where gradients are read: layers by their names, and the input as None."""
 
 ROLES = ("explainers", "controls", "metrics", "measures")
 

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import numbers
-from salcheck.engine.batch import Batch, ChunkContext, PassCache
+from salcheck.engine.batch import Batch
+from salcheck.engine.caches import ChunkContext, PassCache
 from salcheck.engine.chance import permuted, shifted
 from salcheck.engine.guard import Dropped, Guard
 from salcheck.engine.job import Job

@@ -1,7 +1,8 @@
 """An experiment met with its model: the task, the targets, and the samples in their chunks."""
 
+import weakref
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from salcheck.data.columns import Indices, are_classes, check_range
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
+from salcheck.data.substitutes import Substitutes
 from salcheck.errors import SalcheckError, located
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment
 from salcheck.model.anatomy import Subject
@@ -26,6 +28,7 @@ from salcheck.training.quality import Quality, check_labels, quality
 MOST_CHUNK_ROWS = 1024
 QUALITY_SAMPLES, PREPARING_SAMPLES = 256, 64
 PROBE_SAMPLES, PROBE_BYTES = 8, 16 << 20
+DONORS, DONOR_BYTES = 32, 64 << 20
 
 
 class Setup:
@@ -42,7 +45,8 @@ class Setup:
             self.runner = runner = Runner(subject)
         task, axis = runner.task, runner.anatomy.channel_axis
         self.subject = replace(subject, request=replace(subject.request, task=task, labels=None))
-        self.pool = Pool(data, settings.seed)
+        # Held weakly, as a cycle would keep the model's copies until a full collection.
+        self.pool = Pool(data, settings.seed, partial(Setup._substitutes, weakref.proxy(self)))
         self.maker = VariantMaker(runner, self.pool, settings.seed)
         self.chunk_rows = settings.batch_size or min(runner.rows, MOST_CHUNK_ROWS)
         self.per_sample = settings.top_classes or 1
@@ -101,6 +105,12 @@ class Setup:
             empty = samples.indices[int(filled.int().argmin())]
             raise SalcheckError(f"valid: sample {empty} has no position.")
         return replace(samples, start=int(rows[0])).to(torch.device("cpu"), runner.anatomy.dtype)
+
+    def _substitutes(self) -> Substitutes:
+        inputs, axis = self.data.inputs, self.runner.anatomy.channel_axis
+        count = max(2, min(DONORS, DONOR_BYTES // inputs.row_bytes))
+        blocks = (self.at_rows(some * self.per_sample) for some in inputs.blocks(self.chunk_rows))
+        return Substitutes.of(blocks, inputs.spread(count, self.experiment.settings.seed), axis)
 
     def _read(self, indices: Indices) -> Samples:
         samples, shape = self.runner.place(self.data.read(indices)), (-1, *self.map_shape)

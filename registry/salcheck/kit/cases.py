@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from salcheck.data.dataset import Data
 from salcheck.data.samples import Samples
-from salcheck.engine.batch import Batch, ChunkContext, ControlBatch, PassCache
+from salcheck.engine.batch import Batch, ControlBatch
+from salcheck.engine.caches import ChunkContext, PassCache
 from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment

@@ -129,6 +129,9 @@ class Resolver:
         with located(where):
             try:
                 ready = plugin.bound
+                if callable(direction := plugin.traits.lower_is_better):
+                    lower = bool(direction(dict(plugin.options)))
+                    plugin.traits = replace(plugin.traits, lower_is_better=lower)
             except SalcheckError:
                 raise
             except (Exception, SystemExit) as error:

@@ -104,13 +104,16 @@ def describe_run(study: Study) -> dict[str, Any]:
 
 
 def _plugins(study: Study) -> dict[str, list[dict[str, Any]]]:
-    declared = {"explainers": "signed", "metrics": "distance", "measures": "lower_is_better"}
+    declared = {
+        "explainers": ("signed", "ignores_target"),
+        "metrics": ("distance",),
+        "measures": ("lower_is_better",),
+    }
     found: dict[str, list[dict[str, Any]]] = {role: [] for role in DEFAULT_PLUGINS}
     for role, entries in found.items():
         for plugin in getattr(study.setup.experiment, role):
             entries.append(entry := plugin.record())
-            if trait := declared.get(role):
-                entry[trait] = getattr(plugin.traits, trait)
+            entry |= {trait: getattr(plugin.traits, trait) for trait in declared.get(role, ())}
             if layers := sorted(filter(None, study.job.places.get(study.keys.get(plugin, ""), ()))):
                 entry["layers"] = layers
     return found

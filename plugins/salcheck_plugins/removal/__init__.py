@@ -1,0 +1,1 @@
+"""Taking parts out of an input, as measures and perturbation explainers both do."""
