@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from salcheck.api import compare as compare
     from salcheck.api import control as control
+    from salcheck.api import evaluate as evaluate
     from salcheck.api import explain as explain
     from salcheck.api import randomize as randomize
     from salcheck.api import run as run
@@ -41,7 +42,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing salcheck does not import torch.
 _HOMES = {
-    "api": "compare control explain randomize run run_suite",
+    "api": "compare control evaluate explain randomize run run_suite",
     "errors": "NotApplicable OptionError SalcheckError",
     "kit.checks": "check",
     "contracts": "Control Explainer Layer Measure Metric PreparedMetric Randomization"

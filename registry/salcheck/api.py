@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,23 @@ from torch import Tensor, nn
 from salcheck.data.arrays import as_tensor
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
-from salcheck.engine.attributions import numbers
+from salcheck.engine.attributions import checked_attributions, numbers, view_of
 from salcheck.engine.batch import attributions
 from salcheck.engine.caches import ChunkContext, PassCache
+from salcheck.engine.imported import check_maps
+from salcheck.engine.measuring import measured
 from salcheck.engine.scoring import Maps, similarity
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage, StagePlanner
+from salcheck.engine.valid import valid_parts
 from salcheck.errors import SalcheckError, describe, located
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
+from salcheck.inputs.maps import map_reader, open_maps, open_one
 from salcheck.inputs.suite_file import SuiteFile
+from salcheck.insulation import insulated
 from salcheck.model.anatomy import channel_axis_of
 from salcheck.model.variants import VariantMaker
-from salcheck.pipeline import execute, insulated
+from salcheck.pipeline import execute
 from salcheck.recipe import Training
 from salcheck.registry.plugin import Plugin, Resolver
 from salcheck.results.result import Result
@@ -63,6 +69,7 @@ def run(
     labels: Any = None,
     valid: Any = None,
     extra_inputs: Mapping[str, Any] | None = None,
+    maps: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
     """Cross explainers, randomizations and metrics, and judge each cell.
@@ -70,10 +77,13 @@ def run(
     >>> result = salcheck.run(model, images, explainers=["gradcam", "integrated_gradients"])
     >>> result.matrix()
 
-    Without `targets`, the trained model's predictions are explained. Further settings are
-    `task`, `explained`, `top_classes`, `channel_axis`, `output`, `require`, `pictures` and `tuned`.
+    Without `targets`, the trained model's predictions are explained. `maps` names arrays or files
+    of maps that were made elsewhere. Further settings are `task`, `explained`, `top_classes`,
+    `channel_axis`, `output`, `require`, `pictures`, `keep_maps` and `tuned`.
     """
     with insulated():
+        given = open_maps({} if maps is None else maps).items()
+        settings["maps"] = {label: map_reader(each, f"maps.{label}") for label, each in given}
         experiment = build_experiment(
             model, Data.of(inputs, labels, groups, masks, extra_inputs, valid), targets, training,
             explainers=explainers, randomizations=randomizations, metrics=metrics,
@@ -125,13 +135,47 @@ def explain(
         data = Data.of(inputs, None, None, masks, extra_inputs, valid)
         settings = {"seed": seed, "tuned": False} | settings
         setup = Setup(Experiment.without_plugins(model, data, targets, **settings))
-        runner, parts = setup.runner, []
-        for start in range(0, len(setup.indices), setup.chunk_rows):
-            samples = runner.place(setup.samples(start, start + setup.chunk_rows))
-            context = ChunkContext(setup.pool, runner.anatomy.channel_axis, runner)
+        parts = []
+        for samples, context in setup.chunks():
             with _blamed(plugin):
                 parts.append(attributions(plugin, samples, context, PassCache(seed))[0])
         return torch.cat(parts).to(inputs.device if isinstance(inputs, Tensor) else "cpu")
+
+
+def evaluate(
+    measure: Any,
+    maps: Any,
+    model: nn.Module,
+    inputs: Any,
+    targets: Any = None,
+    seed: int = 0,
+    *,
+    masks: Any = None,
+    valid: Any = None,
+    extra_inputs: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Tensor:
+    """A measure's value for each map; NaN where one is constant or not finite.
+
+    The maps are `[N, *positions]`. Attributions with channels are summed over them.
+    """
+    with insulated():
+        plugin = Resolver().one("measure", measure)
+        data = Data.of(inputs, None, None, masks, extra_inputs, valid)
+        given = map_reader(open_one(maps, "maps"), "maps")
+        bare = Experiment.without_plugins(model, data, targets, seed=seed, **settings)
+        setup, parts = Setup(replace(bare, maps={"maps": given})), []
+        check_maps(given, setup)
+        for samples, context in setup.chunks():
+            axis = context.channel_axis
+            found = checked_attributions(samples.maps["maps"], samples.inputs, axis)
+            own = Maps(view_of(found, "signed", samples, axis), valid_parts(samples.valid))
+            with _blamed(plugin):
+                parts.append(measured(plugin, own, samples, context, seed))
+        values = torch.from_numpy(np.concatenate(parts))
+        return values.to(
+            maps.device if isinstance(maps, Tensor) else "cpu", setup.runner.anatomy.dtype
+        )
 
 
 def control(control: Any, inputs: Any, seed: int = 0, channel_axis: int | None = None) -> Tensor:

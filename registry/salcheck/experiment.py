@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Indices, class_indices
 from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError, suggest
@@ -33,6 +34,7 @@ class Experiment:
 
     `targets` of "labels" stands for the labels if they are classes to explain, else for None.
     `training` is called only if a randomization trains, since it reads the training data.
+    `maps` were made elsewhere.
     """
 
     model: nn.Module
@@ -45,19 +47,33 @@ class Experiment:
     metrics: Plugins = ()
     controls: Plugins | None = ()
     measures: Plugins = ()
+    maps: dict[str, RowReader] = field(default_factory=dict)
     training: Callable[[], Training] | None = None
     name: str = ""
     sources: dict[str, Any] = field(default_factory=dict)
+    resolver: Resolver = field(default_factory=Resolver)
 
     @classmethod
     def without_plugins(
-        cls, model: Any, data: Data, targets: Any = None, base: Path = Path(), **given: Any
+        cls,
+        model: Any,
+        data: Data,
+        targets: Any = None,
+        resolver: Resolver | None = None,
+        **given: Any,
     ) -> "Experiment":
         """`given` are the settings and the task."""
-        spec = given.pop("task", None)
-        task = None if spec is None else Resolver(base).one("task", spec)
+        spec, resolver = given.pop("task", None), resolver or Resolver()
+        task = None if spec is None else resolver.one("task", spec)
         settings = validate(Settings, given)
-        return cls(model, data, _checked_targets(targets, data, settings), settings, task)
+        return cls(
+            model,
+            data,
+            _checked_targets(targets, data, settings),
+            settings,
+            task,
+            resolver=resolver,
+        )
 
 
 def build_experiment(
@@ -70,9 +86,10 @@ def build_experiment(
     for key, default in DEFAULT_PLUGINS.items():
         if (specs := given.pop(key, None)) is not None or key != "controls":
             plugins[key] = tuple(resolver.many(key[:-1], default if specs is None else specs))
-        if not plugins[key] and key not in ("controls", "measures"):
-            raise SalcheckError(f"{key}: the list is empty. Name at least one.")
-    bare = Experiment.without_plugins(model, data, targets, base, **given)
+    maps = given.pop("maps", {})
+    bare = Experiment.without_plugins(model, data, targets, resolver, **given)
+    plugins["randomizations"] *= bool(plugins["explainers"])
+    _refuse_nothing_to_do(plugins, bool(maps), bare.settings)
     for index, requirement in enumerate(bare.settings.require):
         for column, name in requirement.cells().items():
             labels = [plugin.label for plugin in plugins.get(f"{column}s", [])]
@@ -81,7 +98,19 @@ def build_experiment(
                 raise SalcheckError(
                     f"require[{index}].{column}: the suite has no {name!r}. {suggest(name, known)}"
                 )
-    return replace(bare, training=None if training is None else lambda: training, **plugins)
+    reads = None if training is None else lambda: training
+    return replace(bare, training=reads, maps=maps, **plugins)
+
+
+def _refuse_nothing_to_do(plugins: dict[str, Any], has_maps: bool, settings: Settings) -> None:
+    stands_alone = plugins["measures"] or settings.keep_maps != "none"
+    for key, is_needed, instead in (
+        ("explainers", not has_maps, ", or give `maps`"),
+        ("randomizations", not (stands_alone or has_maps), ", or a measure"),
+        ("metrics", plugins["randomizations"] or not stands_alone, ""),
+    ):
+        if is_needed and not plugins[key]:
+            raise SalcheckError(f"{key}: the list is empty. Name at least one{instead}.")
 
 
 def _checked_targets(targets: Any, data: Data, settings: Settings) -> Any:

@@ -1,71 +1,38 @@
 """Takes an experiment through to its result."""
 
 import math
+import shutil
+import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from salcheck.engine.estimate import estimate_seconds
 from salcheck.engine.progress import Progress
 from salcheck.engine.setup import Setup
 from salcheck.engine.store import remove_pictures
 from salcheck.engine.study import Study
-from salcheck.errors import SalcheckError, describe
+from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment
 from salcheck.inputs.paths import expanded
+from salcheck.insulation import insulated
 from salcheck.results import folder, record
 from salcheck.results.claim import claimed
+from salcheck.results.maps import map_files
 from salcheck.results.pictures import pictures
 from salcheck.results.result import Result, made_public
-from salcheck.seeding import preserved
 from salcheck.settings import Settings
-from salcheck.stats import tables
+from salcheck.stats import measures, tables
 from salcheck.stats.overview import unmet_requirements
 from salcheck.values import Computed
-
-
-@contextmanager
-def insulated() -> Iterator[None]:
-    """Work the same whatever mode the caller is in, and leave the caller's generators alone."""
-    with (
-        preserved(),
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        _warning_once(),
-    ):
-        try:
-            yield
-        except SystemExit as error:
-            raise SalcheckError(
-                f"your model or other code of yours stopped the run: {describe(error)}"
-            ) from error
-
-
-@contextmanager
-def _warning_once() -> Iterator[None]:
-    """Python forgets which warnings it has shown whenever a library touches the filters."""
-    show, shown, active = warnings.showwarning, set[str](), True
-
-    def show_if_new(message: Warning | str, *where: Any, **more: Any) -> None:
-        if not active or str(message) not in shown:
-            shown.add(str(message))
-            show(message, *where, **more)
-
-    warnings.showwarning = show_if_new
-    try:
-        yield
-    finally:
-        active = False  # A run in another thread may have taken this function over.
-        if warnings.showwarning is show_if_new:
-            warnings.showwarning = show
 
 
 def execute(
@@ -90,7 +57,13 @@ def execute(
         identity, claim = record.identity(setup), None
         if out is not None:
             claim = stack.enter_context(claimed(expanded(out), identity, overwrite))
-        study = Study(setup, claim.work if claim else None, bar)
+        maps_folder, unless_done = Path(), stack.enter_context(ExitStack())
+        if claim:
+            maps_folder = (claim.folder / folder.MAPS).absolute()
+        elif experiment.settings.keep_maps != "none":
+            maps_folder = Path(tempfile.mkdtemp(prefix="salcheck-maps-"))
+            unless_done.callback(shutil.rmtree, maps_folder, ignore_errors=True)
+        study = Study(setup, bar, claim.work if claim else None, maps_folder)
         study.rehearse()
         for warning in record.warnings_about(setup):
             warnings.warn(warning, stacklevel=3)
@@ -114,15 +87,17 @@ def execute(
             **additions(result),
         }
         result = made_public(result)
+        result.maps_folder = maps_folder
         if claim:
             folder.save(result, claim.folder)
+        weakref.finalize(result, unless_done.pop_all().close)
     return result
 
 
 def preview(experiment: Experiment) -> dict[str, Any]:
     """What a run would do, and about how long it would take. Nothing is trained or saved."""
     with insulated():
-        study = Study(Setup(experiment), None, Progress())
+        study = Study(Setup(experiment), Progress())
         study.rehearse()
         study.make_variants(retraining=False)
         return record.describe_run(study) | {
@@ -139,7 +114,10 @@ def _result(computed: Computed, run: dict[str, Any], problems: Any, settings: Se
         pairs,
         pd.DataFrame(problems, columns=["plugin", "status", "reason", "kind"]),
         tables.agreement(computed),
-        tables.measures(computed),
+        measures.measures(computed),
         pictures(computed),
         run | {"unmet": unmet_requirements(summary, settings.require)},
+        sample_measures=measures.sample_measures(computed),
+        differences=measures.differences(computed),
+        map_files=map_files(computed),
     )

@@ -2,13 +2,35 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PositiveInt,
+    TypeAdapter,
+    model_validator,
+)
 
 from salcheck.schema import Table, listed
+
+MOST_PICTURES = 32
 
 
 def _lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _kept(value: Any) -> Any:
+    return "none" if value is None else _lowered(value)
+
+
+def _count_or_samples(value: Any) -> int | list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(value, list | tuple | range)
+    numbers = TypeAdapter(list[int]).validate_python(list(value) if is_list else [value])
+    if not 0 <= (len(numbers) if is_list else numbers[0]) <= MOST_PICTURES:
+        raise ValueError(f"expected a count or a list of samples, {MOST_PICTURES} at most.")
+    return numbers if is_list else numbers[0]
 
 
 View = Annotated[Literal["magnitude", "signed"], BeforeValidator(_lowered)]
@@ -53,7 +75,8 @@ class Settings(Table):
     explained: str | None = None
     output: int | str | None = None
     require: Annotated[list[Requirement], BeforeValidator(listed)] = []
-    pictures: Annotated[NonNegativeInt, Field(le=32)] = 4
+    pictures: Annotated[int | list[int], PlainValidator(_count_or_samples)] = 4
+    keep_maps: Annotated[Literal["none", "trained", "all"], BeforeValidator(_kept)] = "none"
     batch_size: PositiveInt | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     tuned: bool = True

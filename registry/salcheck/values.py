@@ -1,5 +1,6 @@
 """What the engine hands to the statistics: each sample's values, and their names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ class Comparison(NamedTuple):
 
 Column = tuple[str, str]
 """A view, and the key of a metric or measure."""
+
+
+MAP_FILES = ["explainer", "view", "randomization", "stage", "repeat", "start", "stop", "file"]
+
+
+class MapFile(NamedTuple):
+    """A file with one comparison's maps, in these views, for the rows from `start` to `stop`."""
+
+    start: int
+    stop: int
+    views: tuple[str, ...]
+    name: str
 
 
 def chance_views(view: str, draws: int) -> list[str]:
@@ -75,12 +88,14 @@ class Computed:
     """`groups`, `ids` and `targets` have an entry for each value in a column.
 
     `maps` holds small pictures by comparison, view and row, and `inputs` those by row and kind.
+    `imported` stands for maps made elsewhere. A measure's column is missing where it did not run.
     """
 
     values: dict[Comparison, dict[Column, Values]]
     maps: dict[tuple[Comparison, str, int], Picture]
     inputs: dict[int, dict[str, Picture]]
     explainers: list[Named]
+    imported: list[Named]
     controls: list[Named]
     metrics: list[Named]
     measures: list[Named]
@@ -90,6 +105,28 @@ class Computed:
     groups: NDArray[np.int64]
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
+    map_files: dict[Comparison, list[MapFile]]
+
+    @property
+    def subjects(self) -> dict[Named, str]:
+        """All that has maps, with its kind."""
+        kinds = {"explainer": self.explainers, "imported": self.imported, "control": self.controls}
+        return {subject: kind for kind, subjects in kinds.items() for subject in subjects}
+
+    def sets_of_maps(self, subject: Named) -> Iterator[tuple[str, str, int, Comparison]]:
+        """The randomization, stage and repeat of each."""
+        yield "none", TRAINED, 0, Comparison(subject.key, TRAINED, ITSELF)
+        for stage in self.stages if subject in self.explainers else ():
+            if stage.reference != TRAINED:
+                yield (
+                    stage.randomization,
+                    "twin",
+                    0,
+                    Comparison(subject.key, stage.reference, ITSELF),
+                )
+            for repeat, key in enumerate(stage.variants):
+                comparison = Comparison(subject.key, stage.reference, key)
+                yield stage.randomization, stage.name, repeat, comparison
 
     def shown_views(self, subject: Named) -> list[str]:
         return [view for view in subject.views if view in self.views] or list(subject.views)

@@ -34,7 +34,9 @@ def as_tensor(values: Any) -> Tensor:
 class RowReader:
     """Rows of one shape. One pass on creation checks and hashes them; few enough are kept."""
 
-    def __init__(self, source: Any, name: str = "inputs", floating: bool = True) -> None:
+    def __init__(
+        self, source: Any, name: str = "inputs", floating: bool = True, finite: bool = True
+    ) -> None:
         if isinstance(source, IterableDataset | Mapping | str) or not (
             isinstance(source, Sized)
             and hasattr(source, "__getitem__")
@@ -56,7 +58,7 @@ class RowReader:
         self.row_bytes = max(1, first.nbytes)
         if floating:
             self._check_kind(first)
-        self._survey()
+        self._survey(finite)
 
     def __len__(self) -> int:
         return self._count
@@ -95,12 +97,12 @@ class RowReader:
                 " floating-point values, scaled as in training (for pixels, often x / 255)."
             )
 
-    def _survey(self) -> None:
+    def _survey(self, must_be_finite: bool) -> None:
         content = hashlib.sha256(repr(self.shape).encode())
         kept, labels = [], []
         for indices in self.blocks(max(1, BLOCK_BYTES // self.row_bytes)):
             block, found = self._fetch(indices)
-            if not (finite := block.isfinite()).all():
+            if must_be_finite and not (finite := block.isfinite()).all():
                 bad = indices[int(finite.reshape(len(block), -1).all(1).int().argmin())]
                 raise SalcheckError(f"{self.name}: sample {bad} holds NaN or infinity.")
             content.update(raw_bytes(block))

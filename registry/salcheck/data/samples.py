@@ -15,7 +15,8 @@ class Samples:
 
     `indices` count the run's samples and key their random numbers; `ids` are their rows in the
     user's data. `targets` are as the task fixed them, and `region` is where those lie in the input.
-    `start` is the first one's row in the run, which repeats a sample for each of its top classes.
+    `maps` were made elsewhere. `start` is the first one's row in the run, which repeats a sample
+    for each of its top classes.
     """
 
     inputs: Tensor
@@ -27,6 +28,7 @@ class Samples:
     targets: Any = None
     region: Tensor | None = None
     start: int = 0
+    maps: dict[str, Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -37,7 +39,7 @@ class Samples:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Samples":
         placed = self._changed(lambda t: t.to(device, dtype if t.is_floating_point() else None))
-        return replace(placed, indices=self.indices, ids=self.ids)
+        return replace(placed, indices=self.indices, ids=self.ids, maps=self.maps)
 
     @property
     def are_interchangeable(self) -> bool:
@@ -62,4 +64,9 @@ class Samples:
         return replace(bare._changed(lambda values: values[rows]), inputs=inputs)
 
     def _changed(self, change: Callable[[Tensor], Tensor]) -> "Samples":
-        return Samples(**tree_map_only(Tensor, change, vars(self)))
+        def changed(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return change(value)
+            return tree_map_only(Tensor, change, value) if value else value
+
+        return Samples(**{name: changed(value) for name, value in vars(self).items()})

@@ -39,10 +39,7 @@ class ChunkContext:
 
 @dataclass
 class PassCache:
-    """One variant on one chunk. Its explainers share what is computed for any of them.
-
-    `elsewhere` has such a cache for each set of other inputs at which a measure asked for maps.
-    """
+    """One variant on one chunk. Its explainers share what is computed for any of them."""
 
     seed: int
     weights: Weights = field(default_factory=dict)
@@ -50,7 +47,6 @@ class PassCache:
     passes: list[Pass] = field(default_factory=list)
     scores: Scores | None = None
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    elsewhere: dict[str, "PassCache"] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Carries out comparisons on one chunk of samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 
@@ -9,12 +9,13 @@ import torch
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import picture_of
-from salcheck.engine.explaining import MapMaker, Views
+from salcheck.engine.explaining import MapMaker
 from salcheck.engine.guard import Dropped, Guard
-from salcheck.engine.job import Job, Record
+from salcheck.engine.job import Job, Record, Views
+from salcheck.engine.measuring import Measurer
 from salcheck.engine.scoring import Maps, Scorer, score_columns
 from salcheck.model.runner import Scores
-from salcheck.model.variants import VariantMaker
+from salcheck.model.variants import THE_TRAINED, Variant, VariantMaker
 from salcheck.seeding import borrowed, derive
 from salcheck.values import CHANCE, ITSELF, RERUN, RESAMPLED, SCORES, TRAINED, Comparison
 
@@ -31,7 +32,8 @@ class Chunk:
         self._stack = max(1, min(16, *sizes))
         self.guard = Guard(can_shrink=max(len(samples), runner.rows) > 1)
         self._maps = MapMaker(job, maker, self.samples, self.guard)
-        self._scorer = Scorer(self._maps.context, self.samples, self.guard, self._stack)
+        self._scorer = Scorer(runner.anatomy.is_table, self.samples, self.guard, self._stack)
+        self._measurer = Measurer(self._maps, maker, self.guard)
         self._record = Record(samples.start)
         # Maps that came again under another seed need not be rerun under their own.
         self._steady: set[tuple[str, str]] = set()
@@ -39,29 +41,38 @@ class Chunk:
     def go_on_with(self, job: Job) -> None:
         self.job = self._maps.job = job
 
+    def take_up(self, failed: frozenset[str], kept: Mapping[Comparison, Views]) -> None:
+        """What is known from elsewhere."""
+        self.guard.failed |= failed
+        self._maps.kept = kept
+
     def rehearse(self) -> Record:
         """Try each plugin once. An option that does not fit is an error now, not hours in."""
         job = self.job
         self.guard.where = lambda key: job.plugin(key).where
-        for subject in (*job.explainers, *job.controls):
+        for subject in (*job.explainers, *job.imported, *job.controls):
             with suppress(Dropped):
                 self._maps.reference(subject, TRAINED)
-        maps = self._maps.any_maps()
-        for key in (*job.metrics, *job.measures):
+        subject, maps = self._maps.any_maps()
+        for key in job.metrics:
             with suppress(Dropped):
                 self._scorer.score(job, key, maps, maps)
+        for key in job.measures:
+            with suppress(Dropped):
+                self._measurer.measure(key, maps, subject, "magnitude", THE_TRAINED)
         self.guard.where = None
         return self._take_record([])
 
     def run(self, comparisons: list[Comparison]) -> Iterator[Record]:
         """Yields a record every few variants."""
         by_variant: dict[str, list[Comparison]] = {}
-        baselines: dict[tuple[str, str], list[Comparison]] = {}
+        baselines: dict[tuple[str, ...], list[Comparison]] = {}
         for each in comparisons:
             if each.against in self.job.variants:
                 by_variant.setdefault(each.against, []).append(each)
-            else:
-                baselines.setdefault(each[1:], []).append(each)
+            else:  # Measures can take long, so each subject's get a record of their own.
+                alone = bool(self.job.measure_columns(each))
+                baselines.setdefault(each if alone else each[1:], []).append(each)
         for group in baselines.values():
             with borrowed():
                 self._baseline(group)
@@ -85,7 +96,7 @@ class Chunk:
         while waiting:
             variant, group, cache = waiting.pop(0)
             with suppress(Dropped), self.guard(variant.key):
-                samples = self._maker.retargeted(variant, self.samples)
+                samples, made = self._maker.retargeted(variant, self.samples), {}
                 for each in group:
                     if each.subject == SCORES:  # It comes last, when a pass may have given them.
                         before = maps.scores(maps.reference_cache(each.reference), self.samples)
@@ -96,8 +107,10 @@ class Chunk:
                         continue
                     with suppress(Dropped):
                         maps.reference(each.subject, each.reference)
-                        views = maps.explain(each.subject, cache, samples)
-                        stacks.setdefault(each[:2], {})[each] = views
+                        made[each] = maps.explain(each, cache, samples)
+                        stacks.setdefault(each[:2], {})[each] = made[each]
+                for each, views in made.items() if self.job.measures else ():
+                    self._measure(each, {v: Maps(m, maps.parts) for v, m in views.items()}, variant)
         if scores:
             self._record.values |= dict(
                 zip(scores, score_columns(list(scores.values())), strict=True)
@@ -116,7 +129,7 @@ class Chunk:
                 if against == RERUN and each[:2] in self._steady:
                     self._file([each], own, own)
                 elif against in (RERUN, RESAMPLED):
-                    views = maps.explain(each.subject, cache, self.samples)
+                    views = maps.explain(each, cache, self.samples)
                     if all(values.equal(own[view].values) for view, values in views.items()):
                         self._steady.add(each[:2])
                     self._compare({each: views})
@@ -125,6 +138,13 @@ class Chunk:
                 else:
                     other = own if against == ITSELF else maps.reference(against, reference)
                     self._file([each], own, {v: other.get(v, other["magnitude"]) for v in own})
+                    self._measure(each, own, job.variants[reference])
+
+    def _measure(self, comparison: Comparison, views: dict[str, Maps], variant: Variant) -> None:
+        for view, key in self.job.measure_columns(comparison):
+            with suppress(Dropped):
+                values = self._measurer.measure(key, views[view], comparison.subject, view, variant)
+                self._record.values.setdefault(comparison, {})[view, key] = values
 
     def _compare(self, stack: dict[Comparison, Views]) -> None:
         own, others = self._maps.reference(*next(iter(stack))[:2]), {}
@@ -136,15 +156,20 @@ class Chunk:
         self._file(list(stack), own, others)
 
     def _file(self, stack: list[Comparison], own: dict[str, Maps], others: dict[str, Maps]) -> None:
-        """Score stacked maps, and record each comparison's share of the values and pictures."""
+        """Score stacked maps, and record each comparison's share of values, maps and pictures."""
         count, start, valid = len(self.samples), self.samples.start, self.samples.valid
-        for view, key in self.job.columns(stack[0]):
+        for view, key in self.job.metric_columns(stack[0]):
             with suppress(Dropped):
                 values = self._scorer.score(self.job, key, own[view], others[view])
                 for each, share in zip(stack, np.split(values, len(stack)), strict=True):
                     self._record.values.setdefault(each, {})[view, key] = share
         offsets = [row - start for row in self.job.pictured if 0 <= row - start < count]
         for index, each in enumerate(stack):
+            if self.job.is_kept(each):
+                rows = slice(index * count, (index + 1) * count)
+                self._record.maps[each] = {
+                    view: maps.values[rows].to("cpu", copy=True) for view, maps in others.items()
+                }
             for offset in offsets if self.job.is_pictured(each) else ():
                 for view, maps in others.items():
                     one = maps.values[index * count + offset]
@@ -155,5 +180,5 @@ class Chunk:
         record, self._record = self._record, Record(self.samples.start)
         record.finished, record.rows = finished, len(self.samples)
         record.problems, record.places = self.guard.take_problems(), dict(self._maps.places)
-        record.notes = {"path": self._maker.runner.path}
+        record.notes = {"path": self._maker.runner.path} | self._measurer.notes
         return record

@@ -4,28 +4,24 @@ A sample's trained, rerun and randomized maps all come from calls that are compo
 alike. Only so does an explainer that returns seeded noise come out as unchanged.
 """
 
-from collections.abc import Iterable
-
-from torch import Tensor
+from collections.abc import Iterable, Mapping
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import view_of
 from salcheck.engine.batch import attributions
 from salcheck.engine.caches import ChunkContext, PassCache, Places
 from salcheck.engine.guard import Guard
-from salcheck.engine.job import Job
+from salcheck.engine.job import Job, Views
 from salcheck.engine.scoring import Maps
 from salcheck.engine.valid import valid_parts
 from salcheck.model.fast import Tapes
 from salcheck.model.runner import Scores
 from salcheck.model.variants import Variant, VariantMaker
-from salcheck.values import SCORES
-
-Views = dict[str, Tensor]
+from salcheck.values import ITSELF, SCORES, TRAINED, Comparison
 
 
 class MapMaker:
-    """`places` grows by what the explainers turn out to read."""
+    """`places` grows by what the explainers turn out to read. `kept` maps are not made."""
 
     def __init__(self, job: Job, maker: VariantMaker, samples: Samples, guard: Guard) -> None:
         self.job, self._maker, self._guard, self.samples = job, maker, guard, samples
@@ -33,6 +29,7 @@ class MapMaker:
         self.context = ChunkContext(job.pool, runner.anatomy.channel_axis, runner, tapes)
         self.parts = valid_parts(samples.valid)
         self.places: dict[str, Places] = dict(job.places)
+        self.kept: Mapping[Comparison, Views] = {}
         self._references: dict[tuple[str, str], dict[str, Maps]] = {}
         self._reference_caches: dict[str, PassCache] = {}
 
@@ -40,7 +37,10 @@ class MapMaker:
         places = frozenset(place for key in subjects for place in self.places.get(key, ()))
         return PassCache(seed, self._maker.weights(variant), places)
 
-    def explain(self, subject: str, cache: PassCache, samples: Samples) -> Views:
+    def explain(self, comparison: Comparison, cache: PassCache, samples: Samples) -> Views:
+        subject = comparison.subject
+        if kept := self.kept.get(comparison):
+            return {view: kept[view].to(samples.inputs.device) for view in self.job.views(subject)}
         with self._guard(subject):
             found, places = attributions(self.job.plugin(subject), samples, self.context, cache)
         self.places[subject] = self.places.get(subject, frozenset()) | places
@@ -49,7 +49,8 @@ class MapMaker:
 
     def reference(self, subject: str, model: str) -> dict[str, Maps]:
         if (subject, model) not in self._references:
-            views = self.explain(subject, self.reference_cache(model), self.samples)
+            own = Comparison(subject, model, ITSELF)
+            views = self.explain(own, self.reference_cache(model), self.samples)
             self._references[subject, model] = {v: Maps(m, self.parts) for v, m in views.items()}
         return self._references[subject, model]
 
@@ -61,12 +62,13 @@ class MapMaker:
             )
         return self._reference_caches[model]
 
-    def any_maps(self) -> Maps:
-        """Some to try the metrics on: a reference's, or else the inputs."""
-        for views in self._references.values():
-            return views["magnitude"]
+    def any_maps(self) -> tuple[str, Maps]:
+        """Some to try the metrics and measures on: a subject's, or else the inputs."""
+        for (subject, model), views in self._references.items():
+            if model == TRAINED:
+                return subject, views["magnitude"]
         inputs, axis = self.samples.inputs, self.context.channel_axis
-        return Maps(view_of(inputs, "magnitude", self.samples, axis), self.parts)
+        return "", Maps(view_of(inputs, "magnitude", self.samples, axis), self.parts)
 
     def scores(self, cache: PassCache, samples: Samples) -> Scores:
         """The model's own output, which an explainer's pass has mostly given already."""

@@ -1,7 +1,10 @@
 """What a worker is handed, and what it gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch import Tensor
 
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
@@ -12,8 +15,11 @@ from salcheck.registry.plugin import Plugin
 from salcheck.values import (
     CHANCE,
     ITSELF,
+    RERUN,
+    RESAMPLED,
     SCORE_COLUMNS,
     SCORES,
+    TRAINED,
     Column,
     Comparison,
     Picture,
@@ -22,7 +28,8 @@ from salcheck.values import (
     chance_views,
 )
 
-ROLES = ("explainers", "controls", "metrics", "measures")
+Views = dict[str, Tensor]
+ROLES = ("explainers", "imported", "controls", "metrics", "measures")
 
 
 @dataclass(frozen=True)
@@ -30,11 +37,13 @@ class Job:
     """Everything that is the same for all units. Plugins and variants are held by their keys.
 
     `places` says where each explainer reads gradients, so that one pass can serve them all.
+    `last_variants` are those of each randomization's last stage.
     """
 
     subject: Subject
     pool: Pool
     explainers: dict[str, Plugin]
+    imported: dict[str, Plugin]
     controls: dict[str, Plugin]
     metrics: dict[str, Plugin]
     measures: dict[str, Plugin]
@@ -44,13 +53,14 @@ class Job:
     several_chunks: bool
     shares_layers: bool
     places: dict[str, Places] = field(default_factory=dict)
+    last_variants: frozenset[str] = frozenset()
 
     @property
     def seed(self) -> int:
         return self.subject.settings.seed
 
     def plugin(self, key: str) -> Plugin:
-        tables = self.explainers, self.controls, self.metrics, self.measures
+        tables = self.explainers, self.controls, self.metrics, self.measures, self.imported
         return next(table[key] for table in tables if key in table)
 
     def without(self, keys: frozenset[str]) -> "Job":
@@ -67,18 +77,46 @@ class Job:
 
     def columns(self, comparison: Comparison) -> list[Column]:
         """The values that a comparison yields for each sample."""
-        subject, _, against = comparison
-        if subject == SCORES:
+        if comparison.subject == SCORES:
             return [(SCORES, name) for name in SCORE_COLUMNS]
-        views = self.views(subject)
-        if against in self.explainers:
+        return self.metric_columns(comparison) + self.measure_columns(comparison)
+
+    def metric_columns(self, comparison: Comparison) -> list[Column]:
+        subject, _, against = comparison
+        views = [] if subject in self.controls else self.views(subject)
+        if against in self.explainers or against in self.imported:
             views = [view for view in views if view in self.views(against)]
         if against == CHANCE:
             views = [draw for view in views for draw in chance_views(view, self.chance_draws)]
-        scores = [] if subject in self.controls else list(self.metrics)
-        if against == ITSELF or against in self.variants:
-            scores += self.measures
-        return [(view, score) for view in views for score in scores]
+        return [(view, metric) for view in views for metric in self.metrics]
+
+    def measure_columns(self, comparison: Comparison) -> list[Column]:
+        subject, _, against = comparison
+        if not self.measures or not (against == ITSELF or against in self.variants):
+            return []
+        is_signed = self.plugin(subject).traits.signed
+        return [
+            (view, key)
+            for view in self.views(subject)
+            for key, measure in self.measures.items()
+            if not measure.traits.costly or against == ITSELF or against in self.last_variants
+            if not (measure.traits.needs_sign and is_signed and view == "magnitude")
+        ]
+
+    def is_kept(self, comparison: Comparison) -> bool:
+        """Whether its maps are saved. With "all", those are all that a metric can need."""
+        keep = self.subject.settings.keep_maps
+        if keep == "all":
+            return self.makes_maps(comparison)
+        return keep == "trained" and comparison[1:] == (TRAINED, ITSELF)
+
+    def makes_maps(self, comparison: Comparison) -> bool:
+        own = comparison.against in self.variants or comparison.against in (
+            ITSELF,
+            RERUN,
+            RESAMPLED,
+        )
+        return own and comparison.subject != SCORES
 
     def is_pictured(self, comparison: Comparison) -> bool:
         variant = self.variants.get(comparison.against)
@@ -88,11 +126,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Unit:
-    """Work that depends on no other. It skips the keys of what has `failed` elsewhere."""
+    """Work that depends on no other. It skips the keys of what has `failed` elsewhere.
+
+    `kept` has the maps that an earlier run has saved.
+    """
 
     samples: Samples
     comparisons: list[Comparison]
     failed: frozenset[str] = frozenset()
+    kept: Mapping[Comparison, Views] = field(default_factory=dict)
 
 
 @dataclass
@@ -102,6 +144,7 @@ class Record:
     start: int
     values: dict[Comparison, dict[Column, Values]] = field(default_factory=dict)
     pictures: dict[tuple[Comparison, str, int], Picture] = field(default_factory=dict)
+    maps: dict[Comparison, Views] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     places: dict[str, Places] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)

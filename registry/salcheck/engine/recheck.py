@@ -16,6 +16,7 @@ import salcheck
 from salcheck.contracts import Traits
 from salcheck.data.columns import Indices
 from salcheck.digest import digest
+from salcheck.engine.batch import Batch
 from salcheck.engine.job import Job, Unit
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage
@@ -35,7 +36,7 @@ from salcheck.values import (
 ENDS, MOST_TARGETS = 2, 8
 # These settings choose values or sum them up, but change none.
 _NOT_IN_VALUES = {"views", "layers", "repeats", "threshold", "require", "pictures"}
-_NOT_IN_VALUES |= {"batch_size", "device"}
+_NOT_IN_VALUES |= {"batch_size", "device", "keep_maps"}
 # Another device or batch size rounds differently, and that can flip a ReLU.
 TOLERANCE, TOLERANCE_ELSEWHERE = 1e-5, 2e-3
 
@@ -61,6 +62,13 @@ def _measure(function: Callable[..., Tensor]) -> Plugin:
 
 # They move with any change of a map, which ranks and top positions may not.
 _SKETCHES = {"map pattern": _measure(_pattern), "map size": _measure(_size)}
+
+
+def _fixed_map(batch: Batch) -> Tensor:
+    return batch.inputs + batch.noise()
+
+
+_FIXED_MAP = Plugin("explainer", "", "a fixed map", _fixed_map, {}, Traits(rows_cycle=True))
 
 
 def context_of(setup: Setup) -> str:
@@ -118,18 +126,23 @@ def _findings(
     job: Job, stages: list[PlannedStage], setup: Setup
 ) -> tuple[dict[Name, Finding], set[str]]:
     """The values, and the keys of which they show nothing: those failed, or gave blank maps."""
-    small = replace(job, measures=job.measures | _SKETCHES, pictured=[], chance_draws=1)
-    worker, comparisons = Worker(small, setup.maker), _comparisons(job, stages)
     values: dict[Name, list[float]] = {(SCORES, TRAINED, "all samples", SCORES): _all_scores(setup)}
-    failed: set[str] = set()
-    for rows in _rows(setup.targets):
-        for start in range(0, len(rows), setup.chunk_rows):
-            unit = Unit(setup.at_rows(rows[start : start + setup.chunk_rows]), comparisons)
-            for record in worker.run(unit):
-                failed |= record.problems.keys()
+    failed, batches = set[str](), _rows(setup.targets)
+
+    def run(small: Job, comparisons: list[Comparison], batches: list[Indices]) -> None:
+        worker, size = Worker(small, setup.maker), setup.chunk_rows
+        for rows in (each[at : at + size] for each in batches for at in range(0, len(each), size)):
+            for record in worker.run(Unit(setup.at_rows(rows), comparisons)):
+                failed.update(record.problems)
                 for comparison, columns in record.values.items():
                     for column, found in columns.items():
                         values.setdefault((*comparison, *column), []).extend(found.tolist())
+
+    small = replace(job, pictured=[], chance_draws=1)
+    run(replace(small, measures=_SKETCHES), _comparisons(job, stages), batches)
+    if job.measures or job.imported:  # A measure can be costly, so it gets just one map.
+        work = [Comparison(_FIXED_MAP.label, TRAINED, each) for each in (ITSELF, CHANCE)]
+        run(replace(small, explainers={_FIXED_MAP.label: _FIXED_MAP}), work, batches[:1])
     seen = {name[0] for name, v in values.items() if name[-1] in _SKETCHES and np.isfinite(v).any()}
     runner = setup.runner
     # Explainers share passes, so their company bears on the rounding too.

@@ -1,12 +1,13 @@
 """Which comparisons are still to be done on which rows, and how they are cut into units."""
 
 from collections.abc import Callable, Iterator
-from itertools import combinations, groupby
+from itertools import combinations, groupby, product
 
 import numpy as np
 
 from salcheck.data.samples import Samples
 from salcheck.engine.job import Job, Record
+from salcheck.engine.kept import KeptMaps
 from salcheck.engine.stages import PlannedStage
 from salcheck.engine.store import Store
 from salcheck.errors import SalcheckError, suggest
@@ -31,7 +32,8 @@ LONGEST_UNIT_SECONDS = 30.0
 
 def check_scope(experiment: Experiment, planned: list[PlannedStage], rows: int) -> None:
     """Refuse a run that is too large, or a requirement about a stage that it lacks."""
-    cells = len(experiment.explainers) * len(experiment.settings.views) * len(experiment.metrics)
+    cells = len(experiment.explainers) * len(experiment.settings.views)
+    cells *= len(experiment.metrics) + len(experiment.measures)
     pairs = cells * sum(each.repeats for each in planned) * rows
     if pairs > MOST_PAIRS:
         raise SalcheckError(
@@ -59,17 +61,23 @@ def check_scope(experiment: Experiment, planned: list[PlannedStage], rows: int) 
 
 def all_comparisons(job: Job, stages: list[PlannedStage]) -> list[Comparison]:
     """Baselines first, then variants by repeat, so that a repeat's draws are made once."""
+    subjects = [*job.explainers, *job.imported]
+    stages = stages if job.explainers and job.metrics else []
     variants = {variant.key: variant for stage in stages for variant in stage.variants}.values()
     references = dict.fromkeys([TRAINED, *(variant.reference for variant in variants)])
-    comparisons = [Comparison(control, TRAINED, ITSELF) for control in job.controls]
+    comparisons = [Comparison(each, TRAINED, ITSELF) for each in (*job.controls, *job.imported)]
+    levels = (RESAMPLED, RERUN, CHANCE) if stages else ()
+    controls = list(job.controls) if job.metrics else []
     for reference in references:
-        for against in (ITSELF, RESAMPLED, RERUN, CHANCE, *job.controls):
+        for against in (ITSELF, *levels, *controls):
             comparisons += [Comparison(subject, reference, against) for subject in job.explainers]
-    comparisons += [Comparison(a, TRAINED, b) for a, b in combinations(sorted(job.explainers), 2)]
+    if job.metrics:
+        pairs = *product(job.imported, controls), *combinations(sorted(subjects), 2)
+        comparisons += [Comparison(first, TRAINED, second) for first, second in pairs]
     for variant in sorted(variants, key=lambda variant: variant.repeat):
-        subjects = [*job.explainers, SCORES]
-        comparisons += [Comparison(subject, variant.reference, variant.key) for subject in subjects]
-    return comparisons if job.explainers and job.metrics else []
+        keys = variant.reference, variant.key
+        comparisons += [Comparison(subject, *keys) for subject in (*job.explainers, SCORES)]
+    return comparisons if subjects else []
 
 
 class Schedule:
@@ -79,15 +87,26 @@ class Schedule:
     """
 
     def __init__(
-        self, job: Job, stages: list[PlannedStage], store: Store, chunk_rows: int, pace: float
+        self,
+        job: Job,
+        stages: list[PlannedStage],
+        store: Store,
+        kept: KeptMaps,
+        chunk_rows: int,
+        pace: float,
     ) -> None:
         self._job, self._chunk_rows, self._pace = job, chunk_rows, pace
         starts = np.arange(0, store.count, chunk_rows)
         self._pending: dict[int, list[Comparison]] = {start: [] for start in starts.tolist()}
-        comparisons = all_comparisons(job, stages)
+        comparisons, self.maps_to_keep = all_comparisons(job, stages), 0
         for comparison in comparisons:
             pictured = job.pictured if job.is_pictured(comparison) else []
             missing = store.missing(comparison, job.columns(comparison), pictured)
+            for start in starts.tolist() if job.is_kept(comparison) else ():
+                views, stop = job.views(comparison.subject), min(start + chunk_rows, store.count)
+                if not kept.covers(comparison, views, start, stop):
+                    missing[start] = True
+                    self.maps_to_keep += len(views) * (stop - start)
             for start in starts[np.logical_or.reduceat(missing, starts)].tolist():
                 self._pending[start].append(comparison)
         self.total = sum(

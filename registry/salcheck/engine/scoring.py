@@ -1,8 +1,7 @@
-"""Applies metrics and measures to maps, and keeps undefined maps away from them."""
+"""Applies metrics to maps, and keeps undefined maps away from them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import numbers
-from salcheck.engine.batch import Batch
-from salcheck.engine.caches import ChunkContext, PassCache
 from salcheck.engine.chance import permuted, shifted
 from salcheck.engine.guard import Dropped, Guard
 from salcheck.engine.job import Job
@@ -60,20 +57,13 @@ class Maps:
 class Scorer:
     """For the maps of one chunk. Up to `stack` sets of them are scored in one call."""
 
-    def __init__(self, context: ChunkContext, samples: Samples, guard: Guard, stack: int) -> None:
-        self._context, self._samples, self._guard = replace(context, tapes=None), samples, guard
-        assert context.runner is not None
-        self._runner, self._stack = context.runner, stack
+    def __init__(self, is_table: bool, samples: Samples, guard: Guard, stack: int) -> None:
+        self._is_table, self._samples, self._guard, self._stack = is_table, samples, guard, stack
 
     def score(self, job: Job, key: str, own: Maps, others: Maps) -> Values:
-        """A metric compares `others` with `own`. A measure looks at `others` alone."""
         plugin = job.plugin(key)
         with self._guard(key):
-            if plugin.kind == "measure":
-                sets = (Maps(some, own.valid) for some in others.values.split(len(own.values)))
-                calls = (partial(self._measure, plugin, maps, job.seed) for maps in sets)
-                return np.concatenate(list(map(self._runner.or_plain, calls)))
-            if plugin.traits.neighbours and self._runner.anatomy.is_table:
+            if plugin.traits.neighbours and self._is_table:
                 raise NotApplicable("it compares neighbours, and a table's columns have none.")
             known = own.against_themselves if others is own else {}
             if plugin not in known:
@@ -98,14 +88,9 @@ class Scorer:
                         found |= {(names[d], key): v for d, v in zip(draws, values, strict=True)}
         return found
 
-    def _measure(self, plugin: Plugin, maps: Maps, seed: int) -> Values:
-        batch = Batch(self._samples, self._context, PassCache(seed))
-        with seeded(seed, "measure", self._samples.start):
-            return per_map(plugin.bound(maps.safe.clone(), batch), maps.defined)
-
     def _moved(self, job: Job, draws: range, maps: Tensor, rows: Tensor) -> Tensor:
         """These rows of a stack of draws. The random numbers are keyed by seed and sample."""
-        is_table, total = self._runner.anatomy.is_table, job.chance_draws
+        is_table, total = self._is_table, job.chance_draws
         size = maps.shape[1] if is_table else 4
         values = keyed_uniform(self._samples.indices.tolist(), size * total, job.seed, CHANCE)
         values = values.reshape(-1, total, size).swapaxes(0, 1)[draws].reshape(-1, size)

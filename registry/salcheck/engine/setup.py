@@ -1,6 +1,7 @@
 """An experiment met with its model: the task, the targets, and the samples in their chunks."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -13,6 +14,7 @@ from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
 from salcheck.data.substitutes import Substitutes
+from salcheck.engine.caches import ChunkContext
 from salcheck.errors import SalcheckError, located
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment
 from salcheck.model.anatomy import Subject
@@ -21,7 +23,6 @@ from salcheck.model.probes.task_choice import Request
 from salcheck.model.runner import Runner
 from salcheck.model.task import Task
 from salcheck.model.variants import VariantMaker
-from salcheck.registry.plugin import Resolver
 from salcheck.seeding import borrowed
 from salcheck.training.quality import Quality, check_labels, quality
 
@@ -44,7 +45,9 @@ class Setup:
         with borrowed():
             self.runner = runner = Runner(subject)
         task, axis = runner.task, runner.anatomy.channel_axis
-        self.subject = replace(subject, request=replace(subject.request, task=task, labels=None))
+        self.subject = replace(
+            subject, request=replace(subject.request, task=task, guess=False, labels=None)
+        )
         # Held weakly, as a cycle would keep the model's copies until a full collection.
         self.pool = Pool(data, settings.seed, partial(Setup._substitutes, weakref.proxy(self)))
         self.maker = VariantMaker(runner, self.pool, settings.seed)
@@ -58,7 +61,9 @@ class Setup:
             targets = data.labels if fit and not settings.top_classes else None
         if controls is None:
             usual = DEFAULT_PLUGINS["controls"] if len(data.inputs.shape) > 1 else ["deviation"]
-            controls = tuple(Resolver().many("control", ["region"] * task.has("region") + [*usual]))
+            controls = tuple(
+                experiment.resolver.many("control", ["region"] * task.has("region") + [*usual])
+            )
         self._given: Indices | None = targets
         self.experiment = replace(experiment, task=task.plugin, targets=targets, controls=controls)
         self._check()
@@ -84,8 +89,29 @@ class Setup:
         chosen = self.data.inputs.spread(count, self.experiment.settings.seed)
         return quality(runner.trained_model(), runner.head, self.data, labels, chosen, runner.rows)
 
+    @property
+    def pictured(self) -> list[int]:
+        """The rows that get pictures."""
+        settings, ids = self.experiment.settings, self.data.names.ids
+        if isinstance(settings.pictures, int):
+            chosen = self.data.inputs.spread(settings.pictures, settings.seed).tolist()
+        else:
+            known = list(range(len(self.data.inputs))) if ids is None else ids.tolist()
+            for sample in set(settings.pictures).difference(known):
+                listed = ", ".join(map(str, known[:8])) + f", ... {known[-1]}" * (len(known) > 8)
+                raise SalcheckError(f"pictures: the run has no sample {sample}, only {listed}.")
+            chosen = list(map(known.index, set(settings.pictures)))
+        return sorted(index * self.per_sample for index in chosen)
+
     def samples(self, start: int, stop: int) -> Samples:
         return self.at_rows(np.arange(start, min(stop, len(self.indices))))
+
+    def chunks(self) -> Iterator[tuple[Samples, ChunkContext]]:
+        """All rows, on the model's device."""
+        runner = self.runner
+        for start in range(0, len(self.indices), self.chunk_rows):
+            context = ChunkContext(self.pool, runner.anatomy.channel_axis, runner)
+            yield runner.place(self.samples(start, start + self.chunk_rows)), context
 
     def with_targets(self, rows: Indices) -> Samples:
         """At most a chunk of the run's rows, on the model's device."""
@@ -104,7 +130,10 @@ class Setup:
         elif not (filled := samples.valid.flatten(1).any(1)).all():
             empty = samples.indices[int(filled.int().argmin())]
             raise SalcheckError(f"valid: sample {empty} has no position.")
-        return replace(samples, start=int(rows[0])).to(torch.device("cpu"), runner.anatomy.dtype)
+        maps = {label: each.read(rows) for label, each in self.experiment.maps.items()}
+        return replace(samples, start=int(rows[0]), maps=maps).to(
+            torch.device("cpu"), runner.anatomy.dtype
+        )
 
     def _substitutes(self) -> Substitutes:
         inputs, axis = self.data.inputs, self.runner.anatomy.channel_axis
@@ -147,11 +176,13 @@ class Setup:
 
 def _subject(experiment: Experiment) -> Subject:
     data, settings, targets = experiment.data, experiment.settings, experiment.targets
-    task = None if experiment.task is None else Task.of(experiment.task)
+    task = Task.of(experiment.task or experiment.resolver.one("task", "classification"))
     given = torch.from_numpy(targets) if isinstance(targets, np.ndarray) else None
-    request = Request(task, settings.output, settings.explained, data.labels, given)
+    request = Request(
+        task, experiment.task is None, settings.output, settings.explained, data.labels, given
+    )
     subject = Subject(adopt(experiment.model), _probe(data), request, settings, data.names.features)
-    if task is None or not task.has("prepare"):
+    if not task.has("prepare"):
         return subject
     with borrowed():
         chosen = np.sort(data.inputs.spread(PREPARING_SAMPLES, settings.seed))

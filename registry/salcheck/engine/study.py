@@ -1,21 +1,27 @@
 """One run of an experiment, from its stages to its values."""
 
 import errno
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
+from salcheck.data.samples import Samples
 from salcheck.digest import Numbering, digest
 from salcheck.engine.attributions import pictures_of_input
+from salcheck.engine.imported import imported_plugins
 from salcheck.engine.job import ROLES, Job, Record, Unit
+from salcheck.engine.kept import KeptMaps
+from salcheck.engine.measuring import EXPLAINS_AGAIN
 from salcheck.engine.progress import Progress
 from salcheck.engine.recheck import Recheck, context_of
 from salcheck.engine.remote import run_remotely
-from salcheck.engine.schedule import Schedule, check_scope
+from salcheck.engine.schedule import Schedule, all_comparisons, check_scope
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.engine.store import FolderStore, Store
@@ -24,22 +30,29 @@ from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
 from salcheck.model.variants import THE_TRAINED
 from salcheck.registry.plugin import Plugin
 from salcheck.training.retraining import Retrainer
-from salcheck.values import SCORES, Computed, Named, Problem
+from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Problem
 
 
 class Study:
     """With `folder`, keys are fingerprints and work is kept there; without, they are labels.
 
-    `problems` is the run's one record of what was skipped or failed.
+    Kept maps go into `maps_folder`. `problems` is the one record of what was skipped or failed.
     """
 
-    def __init__(self, setup: Setup, folder: Path | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        progress: Progress,
+        folder: Path | None = None,
+        maps_folder: Path = Path(),
+    ) -> None:
         self.setup, self._progress, experiment = setup, progress, setup.experiment
-        settings, count = experiment.settings, len(setup.indices)
+        count, context = len(setup.indices), context_of(setup) if folder else "0" * 16
         self.problems: dict[Plugin, Problem] = {}
         self.reused: dict[str, Any] = {}
         self.deadline, self._pace = float("inf"), 0.0
-        self.store = FolderStore(count, folder, context_of(setup)) if folder else Store(count)
+        self.store = FolderStore(count, folder, context) if folder else Store(count)
+        self._kept = KeptMaps(maps_folder, context)
         retrainer = experiment.training and self._retrainer
         self._planner = StagePlanner(setup, retrainer, by_content=folder is not None)
         self._planned: list[PlannedStage] = []
@@ -47,12 +60,13 @@ class Study:
             with self._guard(randomization, strict=True):
                 self._planned += self._planner.stages(randomization)
         check_scope(experiment, self.stages, count)
+        self.plugins = {role: getattr(experiment, role, ()) for role in ROLES}
+        self.plugins["imported"] = imported_plugins(setup)
         self.keys = self._keys(by_content=folder is not None)
-        plugins = {
-            role: {self.keys[p]: p for p in getattr(experiment, role) if p in self.keys}
-            for role in ROLES
+        plugins: dict[str, Any] = {
+            role: {self.keys[p]: p for p in listed if p in self.keys}
+            for role, listed in self.plugins.items()
         }
-        pictured = setup.data.inputs.spread(settings.pictures, settings.seed) * setup.per_sample
         everything = len(setup.maker.everything)
         self.job = Job(
             setup.subject,
@@ -60,7 +74,7 @@ class Study:
             **plugins,
             variants={THE_TRAINED.key: THE_TRAINED},
             chance_draws=min(8, max(4, 64 // count)),
-            pictured=sorted(pictured.tolist()),
+            pictured=setup.pictured,
             several_chunks=count > setup.chunk_rows,
             shares_layers=any(
                 each.stage.retrain is None and len(each.tensors) < everything
@@ -78,6 +92,7 @@ class Study:
         began, count = time.perf_counter(), min(self.store.count, self.setup.chunk_rows)
         # A first chunk that is tiny anyway is tried whole, and its maps serve the run.
         tiny = count <= 32 and count * self.setup.data.inputs.row_bytes <= 1 << 17
+        tiny |= count <= 8 and bool(self.job.measures)  # They would pass the samples twice.
         samples = self.setup.samples(0, count if tiny else min(2, count))
         record = self.worker.rehearse(samples)
         self._take(record)
@@ -92,17 +107,22 @@ class Study:
                     self._planned[index] = self._planner.with_variants(each)
         self.setup.maker.reviver.free_memory()
         variants = {v.key: v for each in self.stages for v in (*each.twins, *each.variants)}
-        self._go_on_with(replace(self.job, variants=self.job.variants | variants))
+        last = {each.randomization: each.variants for each in self.stages}.values()
+        keys = frozenset(variant.key for variant in chain(*last))
+        self._go_on_with(
+            replace(self.job, variants=self.job.variants | variants, last_variants=keys)
+        )
 
     def compute(self, executor: Executor | None) -> Computed:
         store, setup = self.store, self.setup
         changed = self._resume(store) if isinstance(store, FolderStore) else []
-        schedule = Schedule(self.job, self.stages, store, setup.chunk_rows, self._pace)
+        schedule = Schedule(self.job, self.stages, store, self._kept, setup.chunk_rows, self._pace)
+        self._kept.check_room(schedule.maps_to_keep * math.prod(setup.map_shape) * 4)
         self.reused = {"share": schedule.saved_share, "models": store.models_reused}
         self.reused["changed"] = changed
         self._progress.begin("Comparing maps", schedule.total)
         pieces = schedule.pieces(setup.samples, whole_chunks=executor is None)
-        units = (Unit(samples, some, self._failed_keys()) for samples, some in pieces)
+        units = starmap(self._unit, pieces)
         if executor is None:
             records: Iterator[Record] = (r for unit in units for r in self.worker.run(unit))
         else:
@@ -116,6 +136,16 @@ class Study:
             store.flush()
         return self._computed()
 
+    def gaps(self) -> list[tuple[Plugin, Plugin]]:
+        """Each measure that explains again, with the imported maps, for which it has no value."""
+        job, notes = self.job.without(self._failed_keys()), self.store.notes
+        again = (m for key, m in job.measures.items() if notes.get(key) == EXPLAINS_AGAIN)
+        return [(measure, maps) for measure in again for maps in job.imported.values()]
+
+    def _unit(self, samples: Samples, work: list[Comparison]) -> Unit:
+        kept = self._kept.for_unit(self.job, work, samples.start, samples.start + len(samples))
+        return Unit(samples, work, self._failed_keys(), kept)
+
     def _computed(self) -> Computed:
         setup, job = self.setup, self.job.without(self._failed_keys())
 
@@ -124,23 +154,35 @@ class Study:
             return [Named(p.label, key, tuple(views(key)), p.traits.distance) for key, p in pairs]
 
         axis, ids = setup.runner.anatomy.channel_axis, setup.data.names.ids
-        explainers = named(job.explainers, job.views) if job.metrics else []
+        explainers, imported = named(job.explainers, job.views), named(job.imported, job.views)
+        stages = self.stages if explainers and job.metrics else []
+        # The store may hold more, from an earlier run with other settings.
+        values = {
+            each: {column: self.store.values[each][column] for column in job.columns(each)}
+            for each in all_comparisons(job, stages)
+        }
+        for measure, maps in self.gaps():
+            own = values[Comparison(self.keys[maps], TRAINED, ITSELF)]
+            for view in job.views(self.keys[maps]):
+                own.pop((view, self.keys[measure]), None)
         return Computed(
-            values=self.store.values,
+            values=values,
             maps=self.store.pictures,
             inputs={
                 row: pictures_of_input(setup.samples(row, row + 1), axis) for row in job.pictured
             },
             explainers=explainers,
-            controls=named(job.controls, job.views) if explainers else [],
+            imported=imported,
+            controls=named(job.controls, job.views) if explainers or imported else [],
             metrics=named(job.metrics, lambda key: []),
             measures=named(job.measures, lambda key: []),
-            stages=[each.summary() for each in self.stages] if explainers else [],
+            stages=[each.summary() for each in stages],
             views=list(setup.experiment.settings.views),
             chance_draws=job.chance_draws,
             groups=setup.data.groups[setup.indices],
             ids=setup.indices if ids is None else ids[setup.indices],
             targets=setup.targets,
+            map_files={k: v for k, v in self._kept.files.items() if k in values and job.is_kept(k)},
         )
 
     def _go_on_with(self, job: Job) -> None:
@@ -151,12 +193,15 @@ class Study:
         """Take up the saved work that still holds. Returns the labels of what has changed."""
         self._progress.begin("Checking a few values")
         recheck = Recheck(self.job, self.stages, self.setup, store.recheck())
+        self._kept.resume(recheck.is_stale)
         store.resume(recheck.is_stale, recheck.record())
         if SCORES in recheck.changed:
             return ["the model"]
         return [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
 
     def _take(self, record: Record) -> None:
+        self._kept.add(record)
+        record.maps = {}
         self.store.add(record)
         for key, problem in record.problems.items():
             owners = [plugin for plugin, own in self.keys.items() if own == key]
@@ -184,13 +229,14 @@ class Study:
             self.problems[randomization] = Problem("failed", describe(error))
 
     def _keys(self, by_content: bool) -> dict[Plugin, str]:
-        experiment, keys, numbering = self.setup.experiment, {}, Numbering()
-        only_signed = experiment.settings.views == ["signed"]
-        for role in ROLES:
-            for plugin in getattr(experiment, role):
-                if role == "explainers" and only_signed and not plugin.traits.signed:
+        views, keys, numbering = self.setup.experiment.settings.views, {}, Numbering()
+        for role, plugins in self.plugins.items():
+            for plugin in plugins:
+                if role == "explainers" and views == ["signed"] and not plugin.traits.signed:
                     reason = "its maps are never negative: it has no signed view."
                     self.problems[plugin] = Problem("skipped", reason)
+                elif plugin.traits.needs_sign and "signed" not in views:
+                    self.problems[plugin] = Problem("skipped", "it needs the signed view.")
                 elif by_content:
                     keys[plugin] = numbering.key(
                         digest(role, plugin.fingerprint()), plugin.identity

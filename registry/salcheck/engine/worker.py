@@ -48,7 +48,7 @@ class Worker:
         if len(samples) <= runner.rows:
             try:
                 chunk = self._chunk_for(samples)
-                chunk.guard.failed |= unit.failed
+                chunk.take_up(unit.failed, unit.kept)
                 for record in self._by_the_clock(chunk, unit.comparisons):
                     yield record
                     for comparison in record.finished:

@@ -35,7 +35,10 @@ __all__ = ["DataTable", "LoadedData", "groups_by_split", "load_data"]
 
 @dataclass
 class LoadedData:
-    """The chosen samples, in the order of their source. `ids` are their rows in it."""
+    """The chosen samples, in the order of their source. `ids` are their rows in it.
+
+    `total` counts the source's samples, and `pool` has the rows that `limit` chose from.
+    """
 
     inputs: Tensor | LazyRows
     ids: Indices
@@ -47,6 +50,8 @@ class LoadedData:
     valid: Tensor | LazyRows | None = None
     names: list[str] | None = None
     class_names: list[str] | None = None
+    total: int = 0
+    pool: Indices | None = None
 
 
 def load_data(
@@ -70,7 +75,7 @@ def load_data(
         labels = label_column(metadata, table)
     with located("data.group"):
         groups = group_column(metadata, table)
-    pool = _rows_of_split(table, metadata, groups)
+    pool = of_split = _rows_of_split(table, metadata, groups)
     with located("data.limit"):
         pool, pool_labels = _pool_for_limit(pool, table.limit, source, labels, groups, seed)
 
@@ -88,6 +93,7 @@ def load_data(
     if table.group is None:
         with located("data.group"):
             refuse_ungrouped_people(metadata, labels, rows)
+    data.total, data.pool = metadata.count, of_split
     data.groups = groups.values[rows].astype(str) if groups else None
     data.names, data.class_names = source.called(rows) if source.names else None, classes
     shape = tuple(data.inputs[0].shape)

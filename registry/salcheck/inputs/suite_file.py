@@ -7,14 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, PositiveInt
 
+from salcheck.data.arrays import RowReader
 from salcheck.data.dataset import Data, Names
 from salcheck.errors import SalcheckError, located, suggest
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
 from salcheck.importing import import_object
+from salcheck.inputs.arrays import Array
 from salcheck.inputs.data import DataTable, LoadedData, load_data
 from salcheck.inputs.data_table import Group, LabelNames
+from salcheck.inputs.maps import map_reader, open_maps
 from salcheck.inputs.models import LoadedModel, ModelTable, load_model
 from salcheck.inputs.paths import expanded, reading
 from salcheck.inputs.plan_tables import Ablation, Plan
@@ -57,6 +61,7 @@ class Keys(Settings):
     metrics: Any = None
     controls: Any = None
     measures: Any = None
+    maps: dict[str, str] = {}
     plan: Plan | None = None
     ablation: Ablation | None = None
     out: str | None = None
@@ -121,7 +126,8 @@ class SuiteFile:
     def suite(self) -> Experiment:
         self.refuse_ablation()
         keys = self.keys
-        data = data_of(self.load(keys.data))
+        data = data_of(loaded := self.load(keys.data))
+        maps = {k: _of_chosen(v, k, loaded) for k, v in open_maps(keys.maps, self.base).items()}
         if keys.targets == "labels" and data.labels is None:
             raise SalcheckError('targets = "labels", but [data] has no labels.')
         targets: Any = "labels" if keys.targets is None else keys.targets
@@ -131,7 +137,7 @@ class SuiteFile:
         shown = {"model", "data", "training", "targets"}
         return replace(
             build_experiment(
-                self.model.model, data, targets, None, self.base, task=self.task, **given
+                self.model.model, data, targets, None, self.base, task=self.task, maps=maps, **given
             ),
             training=self.training if keys.training or keys.data.split else None,
             name=self.path.stem,
@@ -171,6 +177,19 @@ def _task_name(task: Any) -> str | None:
     if isinstance(task, Mapping):
         task = next((value for key, value in task.items() if str(key).lower() == "name"), "")
     return None if task is None else str(task).lower()
+
+
+def _of_chosen(maps: Array, label: str, data: LoadedData) -> RowReader:
+    """A file that had only the maps for `limit` could not say which samples those are."""
+    assert data.pool is not None
+    if len(maps) not in (data.total, len(data.pool)):
+        split = f", or for the {len(data.pool)} of the split" * (len(data.pool) < data.total)
+        raise SalcheckError(
+            f"maps.{label}: it holds {len(maps)} maps. Give one for each of the {data.total}"
+            f" samples of [data]{split}, in their order."
+        )
+    rows = data.ids if len(maps) == data.total else np.searchsorted(data.pool, data.ids)
+    return map_reader(maps, f"maps.{label}", rows)
 
 
 def data_of(loaded: LoadedData) -> Data:

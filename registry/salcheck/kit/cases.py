@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from salcheck.data.dataset import Data
 from salcheck.data.samples import Samples
+from salcheck.engine.attributions import view_of
 from salcheck.engine.batch import Batch, ControlBatch
-from salcheck.engine.caches import ChunkContext, PassCache
+from salcheck.engine.caches import CallState, ChunkContext, PassCache
 from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment
@@ -59,9 +60,17 @@ class Case:
         runner, samples = self.setup.runner, replace(self.samples[rows], start=0)
         context = ChunkContext(self.setup.pool, runner.anatomy.channel_axis, runner)
         if with_model:
-            return Batch(samples, context, PassCache(0))
+            return Batch(samples, context, PassCache(0), CallState(again=self._maps_at))
         region = self.maps[rows] > self.maps.median()
         return ControlBatch(replace(samples, region=region), context, PassCache(0))
+
+    def _maps_at(self, moved: Samples) -> Tensor:
+        """Stands for the explainer of `maps`: they follow the inputs."""
+        own = self.samples[moved.indices.tolist()]
+        change = view_of(
+            moved.inputs - own.inputs, "signed", own, self.setup.runner.anatomy.channel_axis
+        )
+        return self.maps[moved.indices] + change
 
 
 def small_cases() -> Iterator[Case]:

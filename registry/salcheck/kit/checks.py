@@ -3,13 +3,13 @@
 from typing import Any
 
 from salcheck.errors import NotApplicable, OptionError, SalcheckError
+from salcheck.insulation import insulated
 from salcheck.kit.cases import own_case, small_cases, task_cases
 from salcheck.kit.faults import Fault, Findings
 from salcheck.kit.results import check_results
 from salcheck.kit.stages import check_stages
 from salcheck.kit.suites import check_suite
 from salcheck.kit.tasks import check_task
-from salcheck.pipeline import insulated
 from salcheck.registry.catalogue import checked_kind
 from salcheck.registry.plugin import Resolver
 

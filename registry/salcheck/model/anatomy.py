@@ -49,7 +49,6 @@ class Subject:
 
     def after_preparing(self, samples: Samples) -> "Subject":
         """For a task that must first see the trained model's outputs."""
-        assert self.request.task is not None
         device, dtype = choose_device(self.settings.device), next(self.template.parameters()).dtype
         copy = self.fresh_copy(_on(device, tensors_of(self.template)))
         task = prepared(self.request.task, copy, samples.to(device, dtype), self.request)
@@ -135,7 +134,7 @@ class Anatomy:
     def places_at(self, samples: Samples) -> Places:
         """A plugin may send inputs of another size, at which the layers lie otherwise."""
         if (shape := samples.inputs.shape[1:]) not in self._places:
-            request = replace(self._subject.request, task=self.head.task, given=None)
+            request = replace(self._subject.request, task=self.head.task, guess=False, given=None)
             copy = self._subject.fresh_copy(self.trained)
             seen = Observation(copy, samples[[0] * len(self._probe)], request)
             origins = Origins(seen.flow)

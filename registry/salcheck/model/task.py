@@ -24,7 +24,7 @@ class Task:
 
     @classmethod
     def of(cls, spec: Any) -> "Task":
-        plugin = Resolver().one("task", spec)
+        plugin = spec if isinstance(spec, Plugin) else Resolver().one("task", spec)
         return cls(plugin, plugin.bound)
 
     @property

@@ -12,7 +12,7 @@ import salcheck
 from salcheck.engine.progress import Progress
 from salcheck.errors import BudgetSpent, SalcheckError, located
 from salcheck.inputs.suite_file import SuiteFile
-from salcheck.pipeline import insulated
+from salcheck.insulation import insulated
 from salcheck.plans.checked import check_plan
 from salcheck.plans.homes import LEDGER, homes_of, new_home, still_holds
 from salcheck.plans.lock import adherence, lock_path, read_lock

@@ -11,7 +11,7 @@ from salcheck.errors import SalcheckError
 from salcheck.inputs.paths import reading
 from salcheck.inputs.plan_tables import Plan
 from salcheck.inputs.suite_file import SuiteFile
-from salcheck.pipeline import insulated
+from salcheck.insulation import insulated
 from salcheck.plans.arms import differing
 from salcheck.plans.checked import CheckedPlan, check_plan
 from salcheck.plans.rule import check_cell

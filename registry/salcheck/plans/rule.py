@@ -65,7 +65,10 @@ def narrowed(suite: Experiment, rule: Rule) -> Experiment:
         explainers=only(suite.explainers, rule.explainer),
         randomizations=only(suite.randomizations, rule.randomization),
         measures=only(suite.measures, rule.measure),
-        settings=suite.settings.model_copy(update={"require": [], "pictures": 0}),
+        maps={},
+        settings=suite.settings.model_copy(
+            update={"require": [], "pictures": 0, "keep_maps": "none"}
+        ),
     )
 
 

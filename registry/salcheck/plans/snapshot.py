@@ -11,6 +11,7 @@ from salcheck.digest import digest
 from salcheck.errors import located
 from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.importing import import_object
+from salcheck.inputs.paths import find_entry
 from salcheck.inputs.suite_file import SuiteFile, data_of
 from salcheck.plans import first_format
 from salcheck.plans.arms import flattened
@@ -25,7 +26,7 @@ Snapshot = dict[str, dict[str, Any]]
 """`plan` and `suite` hold settings by their keys; `code` and `data` hold hashes by name."""
 
 FORMAT: Final = 2
-FREE_KEYS = {"device", "batch_size", "out", "overwrite", "progress"}
+FREE_KEYS = {"device", "batch_size", "out", "overwrite", "progress", "keep_maps"}
 
 
 def snapshot(checked: CheckedPlan, lock_format: int = FORMAT) -> Snapshot:
@@ -51,6 +52,8 @@ def snapshot(checked: CheckedPlan, lock_format: int = FORMAT) -> Snapshot:
                 )
             elif not plugin.package:
                 code[f"the code of {plugin.label}"] = code_hash(plugin.target)
+    for label, name in file.keys.maps.items():
+        code[f"the maps {label}"] = file_hash(find_entry(name, file.base)[0])
     for name, arm in (checked.arms or {"model": file}).items():
         code |= _model_hashes(arm, name, not checked.arms, code_hash)
     taken = {"plan": written(include=planned), "suite": suite, "code": code, "data": _data(checked)}

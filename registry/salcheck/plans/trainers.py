@@ -11,6 +11,7 @@ from salcheck.experiment import Experiment
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.model.head import Head
 from salcheck.recipe import Training
+from salcheck.registry.plugin import Resolver
 from salcheck.settings import Settings
 from salcheck.training.trainer import Behaviour, behaves_alike, trial_training
 
@@ -30,7 +31,9 @@ def plain_setup(file: SuiteFile, data: Data) -> Setup:
     """The suite's model on these samples, to be trained or scored but not explained."""
     given = {key: getattr(file.keys, key) for key in Settings.model_fields}
     given |= {"tuned": False, "task": file.task}
-    return Setup(Experiment.without_plugins(file.model.model, data, None, file.base, **given))
+    return Setup(
+        Experiment.without_plugins(file.model.model, data, None, Resolver(file.base), **given)
+    )
 
 
 def trainer_of_suite(file: SuiteFile) -> Trainers:

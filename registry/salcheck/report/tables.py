@@ -1,7 +1,7 @@
 """What a report is made from: a run's tables, and their rows as plain records."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import pandas as pd
 
 from salcheck.errors import SalcheckError, suggest
 from salcheck.stats import overview
+from salcheck.stats.measures import DIFFERENCES, SAMPLE_MEASURES
 
 
 @dataclass(repr=False, eq=False)
@@ -22,6 +23,10 @@ class RunTables:
     pictures: pd.DataFrame
     run: dict[str, Any]
     folder: Path | None = None
+    sample_measures: pd.DataFrame = field(
+        default_factory=lambda: pd.DataFrame(columns=SAMPLE_MEASURES)
+    )
+    differences: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DIFFERENCES))
 
     @property
     def metric_agreement(self) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from salcheck.engine.kept import is_map_file
 from salcheck.engine.store import is_saved_work
 from salcheck.errors import SalcheckError
 from salcheck.inputs.suite_file import SuiteFile
@@ -16,6 +17,7 @@ from salcheck.results.folder import (
     DECISION,
     FILES,
     FORMAT,
+    MAPS,
     WORK,
     holds_decisions,
     refuse_newer,
@@ -65,7 +67,13 @@ class Claim:
                 " even --overwrite replaces. Choose another folder."
             )
         self._afresh = overwrite
-        others = {path.name for path in folder.iterdir()} - {LOCK, WORK, FILE_LIST, ".DS_Store"}
+        others = {path.name for path in folder.iterdir()} - {
+            LOCK,
+            WORK,
+            MAPS,
+            FILE_LIST,
+            ".DS_Store",
+        }
         if not overwrite and held != identity and (held or others):
             what = "files that are not a salcheck result"
             if held == ABLATION:
@@ -89,6 +97,8 @@ class Claim:
         if self._afresh:
             remove_figures(self.folder)
             OwnFiles(self.folder).remove()
+            for path in filter(is_map_file, (self.folder / MAPS).glob("*")):
+                path.unlink()
             for path in self.work.glob("*"):
                 # An ablation keeps each plan's work in a folder. Those with a decision stay.
                 if re.fullmatch(r"[0-9a-f]{16}(-\d+)?", path.name) and path.is_dir():
@@ -97,8 +107,9 @@ class Claim:
                 elif is_saved_work(path) or path.name == "budget.json":
                     path.unlink()
         self.work.mkdir(exist_ok=True)
-        for draft in (*self.folder.glob(".*.salcheck-draft"), *self.work.glob(".*.salcheck-draft")):
-            draft.unlink()
+        for folder in (self.folder, self.work, self.folder / MAPS):
+            for draft in folder.glob(".*.salcheck-draft"):
+                draft.unlink()
         record = {"format": FORMAT, "hashes": self._identity}
         write_atomically(self.work / "identity.json", json.dumps(record).encode())
 

@@ -15,10 +15,12 @@ from salcheck.results.ownership import OwnFiles
 from salcheck.results.result import Result
 from salcheck.saving import checksum, read_record
 
-FORMAT = 1
-TABLES = ("summary", "pairs", "problems", "agreement", "measures", "pictures")
+FORMAT = 2
+_FIRST_TABLES = ("summary", "pairs", "problems", "agreement", "measures", "pictures")
+TABLES = (*_FIRST_TABLES, "sample_measures", "differences", "map_files")
 FILES = ("run.json", "summary.csv", "report.html", *(f"{name}.parquet" for name in TABLES))
 WORK = "salcheck-work"
+MAPS = "salcheck-maps"
 FIGURES = "figures"
 FIGURE_LIST = ".salcheck-figures"
 DECISION = "decision.json"
@@ -87,9 +89,9 @@ def load_tables(folder: Path) -> Result:
         raise SalcheckError(f"{folder} holds no result: there is no run.json.")
     refuse_newer(record)
     run, tables = read_record(record), {}
-    if run.get("format") != FORMAT or not isinstance(run.get("files"), dict):
+    if run.get("format") not in (1, FORMAT) or not isinstance(run.get("files"), dict):
         raise SalcheckError(f"{record} is damaged, or is not salcheck's: it names no known format.")
-    for name in TABLES:
+    for name in _FIRST_TABLES if run["format"] == 1 else TABLES:
         path = folder / f"{name}.parquet"
         content = path.read_bytes() if path.is_file() else None
         if content is None or checksum(content) != run["files"].get(path.name):
@@ -99,7 +101,7 @@ def load_tables(folder: Path) -> Result:
             )
         tables[name] = pd.read_parquet(io.BytesIO(content))
     tables["pictures"] = _unpacked(tables["pictures"])
-    return Result(**tables, run=run, folder=folder)
+    return Result(**tables, run=run, folder=folder, maps_folder=(folder / MAPS).absolute())
 
 
 def refuse_newer(path: Path) -> None:

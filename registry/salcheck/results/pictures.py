@@ -15,7 +15,7 @@ def pictures(run: Computed) -> pd.DataFrame:
     for row, inputs in run.inputs.items():
         which = int(run.ids[row]), int(run.targets[row])
         rows += [(kind, "", "", "", "", *which, image) for kind, image in inputs.items()]
-        for subject in (*run.explainers, *run.controls):
+        for subject in run.subjects:
             shown = product(run.shown_views(subject), _shown(run, subject))
             for view, (kind, randomization, stage, comparison) in shown:
                 image = run.maps[comparison, view, row]
@@ -26,7 +26,7 @@ def pictures(run: Computed) -> pd.DataFrame:
 def _shown(run: Computed, subject: Named) -> Iterator[tuple[str, str, str, Comparison]]:
     is_control = subject in run.controls
     yield "control" if is_control else "trained", "", "", Comparison(subject.key, TRAINED, ITSELF)
-    for stage in () if is_control else run.stages:
+    for stage in run.stages if subject in run.explainers else ():
         where = stage.randomization, stage.name
         if stage.reference != TRAINED:
             yield "twin", *where, Comparison(subject.key, stage.reference, ITSELF)

@@ -52,6 +52,9 @@ def problems(study: Study) -> list[tuple[str, str, str, str]]:
     ]
     reason = "its magnitude view: with a single logit, the other class is only the negative."
     flipped = (each.randomization.label for each in study.stages if each.only_flips_sign)
+    for measure, maps in study.gaps():
+        lacking = f"for {maps.label}: it explains other inputs, and these maps were made elsewhere."
+        found.append((measure.label, "skipped", lacking, "measure"))
     return [(label, "skipped", reason, "randomization") for label in flipped] + found
 
 
@@ -107,7 +110,7 @@ def _plugins(study: Study) -> dict[str, list[dict[str, Any]]]:
     declared = {
         "explainers": ("signed", "ignores_target"),
         "metrics": ("distance",),
-        "measures": ("lower_is_better",),
+        "measures": ("lower_is_better", "costly"),
     }
     found: dict[str, list[dict[str, Any]]] = {role: [] for role in DEFAULT_PLUGINS}
     for role, entries in found.items():
@@ -116,6 +119,10 @@ def _plugins(study: Study) -> dict[str, list[dict[str, Any]]]:
             entry |= {trait: getattr(plugin.traits, trait) for trait in declared.get(role, ())}
             if layers := sorted(filter(None, study.job.places.get(study.keys.get(plugin, ""), ()))):
                 entry["layers"] = layers
+    found["maps"] = [
+        {"label": each.label, "signed": each.traits.signed, "hash": each.options["content"]}
+        for each in study.plugins["imported"]
+    ]
     return found
 
 

@@ -1,8 +1,9 @@
 """What a run gives back."""
 
 from copy import deepcopy
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -13,13 +14,38 @@ from salcheck.report import markup, page, terminal
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.tables import RunTables, chosen
 from salcheck.stats import overview
+from salcheck.values import MAP_FILES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import Tensor
 
 
+@dataclass(repr=False, eq=False)
 class Result(RunTables):
     """The tables of a run. `run` is what `run.json` holds; `folder` is where it is saved."""
+
+    map_files: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=MAP_FILES))
+    maps_folder: Path = Path()
+
+    def maps(
+        self,
+        explainer: str,
+        view: str = "magnitude",
+        randomization: str | None = None,
+        stage: str | None = None,
+        repeat: int = 0,
+        rows: Any = None,
+    ) -> "Tensor":
+        """Maps `[N, ...]` that the run kept: the trained model's, unless a stage is named.
+
+        A randomization alone means its last stage. `rows`, a list or slice, reads only some.
+        """
+        from salcheck.results.maps import chosen_files, read_maps
+
+        where = {"randomization": randomization, "stage": stage, "repeat": repeat}
+        files = chosen_files(self.map_files, explainer=explainer, view=view, **where)
+        return read_maps(files, self.maps_folder, rows)
 
     def matrix(self, values: str = "retained", by_stage: bool = False) -> pd.DataFrame:
         """Explainers down; randomizations and metrics across, each at its worst stage.

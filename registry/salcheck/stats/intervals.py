@@ -38,16 +38,23 @@ def estimate(values: NDArray[np.float64], groups: NDArray[Any]) -> Estimate:
     square = 0.0
     if repeats > 1:
         square += stdtrit(repeats - 1, 0.975) ** 2 * repeat_means.var(ddof=1) / repeats
-    shares = np.bincount(groups, weights.mean(0))
-    count = int(np.count_nonzero(shares))
+    count = int(np.count_nonzero(np.bincount(groups, defined.any(0))))
     if count > 1:
-        pulls = np.bincount(groups, ((values - repeat_means[:, None]) * weights).mean(0))
-        # A large group hides its own deviation, and groups of unequal size count as fewer.
-        freedom = max(1.0, 1 / (shares**2).sum() - 1)
-        square += stdtrit(freedom, 0.975) ** 2 * (pulls**2 / (1 - shares)).sum()
+        pulls = ((values - repeat_means[:, None]) * weights).mean(0)
+        variance, freedom = over_groups(pulls, weights.mean(0), groups)
+        square += stdtrit(freedom, 0.975) ** 2 * variance
     seen, half = values[defined], math.sqrt(square)
     low, high = max(mean - half, seen.min()), min(mean + half, seen.max())
     return Estimate(mean, min(float(low), mean), max(float(high), mean), repeat_means, count)
+
+
+def over_groups(
+    pulls: NDArray[np.float64], shares: NDArray[np.float64], groups: NDArray[Any]
+) -> tuple[float, float]:
+    """A mean's variance and degrees of freedom, from each sample's share in it and pull on it."""
+    pull, share = np.bincount(groups, pulls), np.bincount(groups, shares)
+    # A large group hides its own deviation, and groups of unequal size count as fewer.
+    return float((pull**2 / (1 - share)).sum()), max(1.0, 1 / float((share**2).sum()) - 1)
 
 
 def mean_of(values: NDArray[np.float64]) -> float:

@@ -1,7 +1,6 @@
-"""A run's values as the tables of a result."""
+"""The metrics' values as the tables of a result."""
 
 import math
-from collections.abc import Iterator
 from itertools import permutations, product
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from salcheck.stats.cells import cell
-from salcheck.stats.intervals import estimate, mean_of
+from salcheck.stats.intervals import estimate
 from salcheck.stats.scales import Change, Levels
 from salcheck.stats.verdicts import Verdict, beside_magnitude
-from salcheck.values import ITSELF, Column, Computed, Values
+from salcheck.values import Computed, Values
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 SUMMARY = [
@@ -31,10 +30,6 @@ AGREEMENT = [
     "ci_low",
     "ci_high",
     "undefined",
-]
-MEASURES = [
-    *("explainer", "kind", "view", "randomization", "stage", "measure", "mean", "ci_low"),
-    *("ci_high", "undefined", "trained", "difference", "difference_low", "difference_high"),
 ]
 
 
@@ -59,58 +54,34 @@ def summary_and_pairs(run: Computed, threshold: float) -> tuple[pd.DataFrame, pd
                 names = explainer.label, view, stage.randomization, stage.name, metric.label
                 rows.append(dict(zip(CELL, names, strict=True)) | found)
                 blocks.append(pairs)
-    return pd.DataFrame(rows, columns=SUMMARY), _pairs(run, rows, blocks)
+    return pd.DataFrame(rows, columns=SUMMARY), by_sample(run, CELL, rows, blocks)
 
 
 def agreement(run: Computed) -> pd.DataFrame:
-    rows = []
-    for own, other in (*permutations(run.explainers, 2), *product(run.explainers, run.controls)):
+    rows, subjects = [], [*run.explainers, *run.imported]
+    for own, other in (*permutations(subjects, 2), *product(subjects, run.controls)):
         kind = "control" if other in run.controls else "explainer"
         first, second = (own.key, other.key) if kind == "control" else sorted((own.key, other.key))
         for view, metric in product(run.shown_views(own), run.metrics):
             if kind == "control" or view in run.shown_views(other):
-                values = run.trained(first, ITSELF if first == second else second)[view, metric.key]
+                values = run.trained(first, second)[view, metric.key]
                 names = own.label, other.label, kind, view, metric.label
-                rows.append((*names, *_figures(run, values)))
+                rows.append((*names, *figures(run, values)))
     return pd.DataFrame(rows, columns=AGREEMENT)
 
 
-def measures(run: Computed) -> pd.DataFrame:
-    rows: list[tuple[Any, ...]] = []
-    for subject in (*run.explainers, *run.controls):
-        kind = "control" if subject in run.controls else "explainer"
-        for view, measure in product(run.shown_views(subject), run.measures):
-            names, own = (subject.label, kind, view), run.trained(subject.key)[view, measure.key]
-            figures = *_figures(run, own), mean_of(own), *[math.nan] * 3
-            rows.append((*names, "none", "trained", measure.label, *figures))
-            contrasts = _contrasts(run, subject.key, (view, measure.key))
-            for where, before, after in contrasts if kind == "explainer" else ():
-                figures = *_figures(run, after), mean_of(before), *_figures(run, after - before)[:3]
-                rows.append((*names, *where, measure.label, *figures))
-    return pd.DataFrame(rows, columns=MEASURES)
-
-
-def _contrasts(
-    run: Computed, subject: str, column: Column
-) -> Iterator[tuple[tuple[str, str], Values, Values]]:
-    """What a trained map's measure is set against: each stage, then each control."""
-    for stage in run.stages:
-        before = run.baseline(subject, stage, ITSELF)[column]
-        yield (stage.randomization, stage.name), before, run.repeats(subject, stage, column)
-    for control in run.controls:
-        own = run.trained(control.key)
-        after = own.get(column, own["magnitude", column[1]])
-        yield ("control", control.label), run.trained(subject)[column], after
-
-
-def _figures(run: Computed, values: Values) -> tuple[float, ...]:
+def figures(run: Computed, values: Values) -> tuple[float, ...]:
+    """The mean, its interval, and how many values are undefined."""
     found = estimate(values, run.groups)
     return found.mean, found.low, found.high, int(np.isnan(values).sum())
 
 
-def _pairs(run: Computed, rows: list[dict[str, Any]], blocks: list[Values]) -> pd.DataFrame:
+def by_sample(
+    run: Computed, names: list[str], rows: list[dict[str, Any]], blocks: list[Values]
+) -> pd.DataFrame:
+    """A row for each value. Each block `[repeats, samples]` has its row of `names`."""
     sizes, columns = [block.size for block in blocks], dict[str, Any]()
-    for name in CELL:
+    for name in names:
         known = {label: code for code, label in enumerate(dict.fromkeys(r[name] for r in rows))}
         codes = np.array([known[row[name]] for row in rows], np.int16).repeat(sizes)
         columns[name] = pd.Categorical.from_codes(codes, list(known))

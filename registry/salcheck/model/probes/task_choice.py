@@ -27,9 +27,13 @@ NONE_FITS = (
 
 @dataclass(frozen=True)
 class Request:
-    """What the user said about the output. `given` has a target for each of the run's samples."""
+    """What the user said about the output. `given` has a target for each of the run's samples.
 
-    task: Task | None
+    A `task` that is only a `guess` gives way to one that the output or the labels settle.
+    """
+
+    task: Task
+    guess: bool = False
     selector: int | str | None = None
     argument: str | None = None
     labels: Labels | None = None
@@ -54,13 +58,13 @@ class Reading:
 
 
 def read(trace: Trace, samples: Samples, request: Request) -> Reading:
-    task = request.task or Task.of("classification")
+    task = request.task
     try:
         found = _read(trace, samples, task, request)
     except NotApplicable as misfit:
         fitting = dict(_fitting(trace, samples, request, but=task))
         settled = fitting.keys() & {"segmentation", "detection"}
-        if request.task is None and len(settled) == 1:
+        if request.guess and len(settled) == 1:
             return _read(trace, samples, fitting[settled.pop()], request)
         advice = f"Tasks that fit: {', '.join(fitting)}." if fitting else NONE_FITS
         cause = f": {str(misfit).rstrip('.')}" if str(misfit) else ""
@@ -68,7 +72,7 @@ def read(trace: Trace, samples: Samples, request: Request) -> Reading:
             f"task: {task.plugin.label!r} does not fit the model's output, which for"
             f" {len(samples)} samples is {described(trace.output)}{cause}. {advice}"
         ) from misfit.__cause__
-    if request.task is None:
+    if request.guess:
         _refuse_a_named_part(found.head, trace, samples, request)
         if name := _settled_by(request.labels, found.head):
             return _read(trace, samples, Task.of(name), request)
