@@ -55,6 +55,20 @@ def region(batch: ControlBatch) -> Tensor:
     return batch.region.to(batch.inputs.dtype)
 
 
+@explainer(signed=False)
+def embedding_norm(batch: ControlBatch) -> Tensor:
+    """The length of each token's trained embedding, which mostly tells how rare the token is."""
+    if not batch.is_text:
+        raise NotApplicable("it is for text.")
+    return batch.inputs.square().sum(2).sqrt()
+
+
+@explainer(signed=False)
+def position(batch: ControlBatch) -> Tensor:
+    """Each token's place in its text: later tokens count for more."""
+    return (batch.words + 1).to(batch.inputs)
+
+
 def the_input(batch: ControlBatch) -> Tensor:
     """The input itself."""
     return batch.inputs

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from salcheck import Batch
-from salcheck_plugins.removal.fills import like_inputs
+from salcheck_plugins.removal.fills import movable
 
 
 def range_of(batch: Batch) -> Tensor:
@@ -10,7 +10,7 @@ def range_of(batch: Batch) -> Tensor:
 
     Padding neither sets the range nor is disturbed, as a model may know it by its value.
     """
-    inputs, valid = batch.inputs, like_inputs(batch, batch.valid)
+    inputs, valid = batch.inputs, movable(batch)
     axes = tuple(range(1, inputs.ndim))
     low, high = inputs.where(valid, torch.inf), inputs.where(valid, -torch.inf)
     return valid * (high.amax(axes, keepdim=True) - low.amin(axes, keepdim=True))

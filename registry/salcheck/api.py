@@ -28,8 +28,10 @@ from salcheck.errors import SalcheckError, describe, located
 from salcheck.experiment import DEFAULT_PLUGINS, Experiment, build_experiment
 from salcheck.inputs.maps import map_reader, open_maps, open_one
 from salcheck.inputs.suite_file import SuiteFile
+from salcheck.inputs.texts import data_for
 from salcheck.insulation import insulated
 from salcheck.model.anatomy import channel_axis_of
+from salcheck.model.copies import unwrapped
 from salcheck.model.variants import VariantMaker
 from salcheck.pipeline import execute
 from salcheck.recipe import Training
@@ -46,9 +48,9 @@ def run(
     model: nn.Module,
     inputs: Any,
     targets: Any = None,
-    explainers: Sequence[Any] = DEFAULT_PLUGINS["explainers"],
+    explainers: Sequence[Any] | None = None,
     randomizations: Sequence[Any] = DEFAULT_PLUGINS["randomizations"],
-    metrics: Sequence[Any] = DEFAULT_PLUGINS["metrics"],
+    metrics: Sequence[Any] | None = None,
     controls: Sequence[Any] | None = None,
     measures: Sequence[Any] = DEFAULT_PLUGINS["measures"],
     views: Sequence[str] = _DEFAULT.views,
@@ -79,13 +81,15 @@ def run(
 
     Without `targets`, the trained model's predictions are explained. `maps` names arrays or files
     of maps that were made elsewhere. Further settings are `task`, `explained`, `top_classes`,
-    `channel_axis`, `output`, `require`, `pictures`, `keep_maps` and `tuned`.
+    `channel_axis`, `output`, `require`, `pictures`, `keep_maps` and `tuned`; and for text,
+    `tokenizer`, `max_tokens` and `words`.
     """
     with insulated():
         given = open_maps({} if maps is None else maps).items()
         settings["maps"] = {label: map_reader(each, f"maps.{label}") for label, each in given}
+        data = _data(model, inputs, settings, labels, groups, masks, extra_inputs, valid)
         experiment = build_experiment(
-            model, Data.of(inputs, labels, groups, masks, extra_inputs, valid), targets, training,
+            model, data, targets, training,
             explainers=explainers, randomizations=randomizations, metrics=metrics,
             controls=controls, measures=measures, views=views, layers=layers, repeats=repeats,
             seed=seed, threshold=threshold, batch_size=batch_size, device=device, **settings,
@@ -132,14 +136,15 @@ def explain(
     """An explainer's raw attributions: of the inputs' shape, or with one channel."""
     with insulated():
         plugin = Resolver().one("explainer", explainer)
-        data = Data.of(inputs, None, None, masks, extra_inputs, valid)
+        data = _data(model, inputs, settings, None, None, masks, extra_inputs, valid)
         settings = {"seed": seed, "tuned": False} | settings
         setup = Setup(Experiment.without_plugins(model, data, targets, **settings))
         parts = []
         for samples, context in setup.chunks():
             with _blamed(plugin):
                 parts.append(attributions(plugin, samples, context, PassCache(seed))[0])
-        return torch.cat(parts).to(inputs.device if isinstance(inputs, Tensor) else "cpu")
+        found = setup.data.aligned(torch.cat(parts), setup.indices, back=True)
+        return found.to(inputs.device if isinstance(inputs, Tensor) else "cpu")
 
 
 def evaluate(
@@ -161,7 +166,7 @@ def evaluate(
     """
     with insulated():
         plugin = Resolver().one("measure", measure)
-        data = Data.of(inputs, None, None, masks, extra_inputs, valid)
+        data = _data(model, inputs, settings, None, None, masks, extra_inputs, valid)
         given = map_reader(open_one(maps, "maps"), "maps")
         bare = Experiment.without_plugins(model, data, targets, seed=seed, **settings)
         setup, parts = Setup(replace(bare, maps={"maps": given})), []
@@ -220,9 +225,11 @@ def randomize(
     """(stage, model) pairs: the very models that `run` scores in that repeat."""
     with insulated():
         plugin = Resolver().one("randomization", randomization)
-        data = Data.of(inputs, extra_inputs=extra_inputs)
+        data = _data(model, inputs, settings, None, None, None, extra_inputs)
         setup = Setup(Experiment.without_plugins(model, data, seed=seed, layers=layers, **settings))
-        retrainer = partial(Retrainer, setup.maker, training, data, seed) if training else None
+        retrainer = (
+            partial(Retrainer, setup.maker, training, setup.data, seed) if training else None
+        )
         planner = StagePlanner(setup, retrainer)
         with _blamed(plugin):
             stages = [planner.with_variants(each, repeat) for each in planner.stages(plugin)]
@@ -245,6 +252,14 @@ class Stages(Sequence[tuple[str, nn.Module]]):
         with insulated():
             model = self._maker.runner.materialize(self._maker.weights(planned.variants[0]))
             return planned.stage.name, model.to(self._device).eval()
+
+
+def _data(model: nn.Module, inputs: Any, settings: dict[str, Any], *beside: Any) -> Data:
+    """It takes what concerns text out of the settings."""
+    text = {key: settings.pop(key, None) for key in ("tokenizer", "max_tokens")}
+    return data_for(
+        unwrapped(model) if isinstance(model, nn.Module) else nn.Identity(), inputs, *beside, **text
+    )
 
 
 @contextmanager

@@ -119,6 +119,7 @@ class Traits:
     logits: bool = False
     shows_all: bool = False
     continuous: bool = False
+    last_token: bool = False
 
 
 def traits_of(plugin: Any) -> Traits:
@@ -181,12 +182,14 @@ def task(
     logits: bool = False,
     shows_all: bool = False,
     continuous: bool = False,
+    last_token: bool = False,
 ) -> Callable[[F], F]:
     """Declare a task. `target` is its word for a numbered target, such as "class".
 
     For a task with `accepts`: the `keys` of the output to try first, and whether it reads `logits`,
     before a final softmax or sigmoid. With `shows_all`, explainers get its `scores` and choose by
-    `batch.targets`. For a `continuous` one, R² is reported in the place of accuracy.
+    `batch.targets`. For a `continuous` one, R² is reported in the place of accuracy. With
+    `last_token`, the task gets a language model's output at each sample's last real token.
     """
     return _declare(
         Traits(
@@ -195,5 +198,6 @@ def task(
             logits=logits,
             shows_all=shows_all,
             continuous=continuous,
+            last_token=last_token,
         )
     )

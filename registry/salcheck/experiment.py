@@ -25,6 +25,12 @@ DEFAULT_PLUGINS = {
     "measures": (),
 }
 
+FOR_TEXT = {
+    "explainers": ("integrated_gradients", "gradient", "input_x_gradient"),
+    "metrics": ("spearman", "pearson", "topk"),
+    "controls": ("embedding_norm", "position"),
+}
+
 Plugins = tuple[Plugin, ...]
 
 
@@ -66,6 +72,8 @@ class Experiment:
         spec, resolver = given.pop("task", None), resolver or Resolver()
         task = None if spec is None else resolver.one("task", spec)
         settings = validate(Settings, given)
+        if settings.words and not (data.text and data.text.truncated is not None):
+            raise SalcheckError("words: merging tokens into words needs texts and their tokenizer.")
         return cls(
             model,
             data,
@@ -83,7 +91,7 @@ def build_experiment(
     if training is not None and not isinstance(training, Training):
         raise SalcheckError(f"training: expected salcheck.Training, not {type(training).__name__}.")
     resolver, plugins = Resolver(base), dict[str, Any](controls=None)
-    for key, default in DEFAULT_PLUGINS.items():
+    for key, default in (DEFAULT_PLUGINS | (FOR_TEXT if data.text else {})).items():
         if (specs := given.pop(key, None)) is not None or key != "controls":
             plugins[key] = tuple(resolver.many(key[:-1], default if specs is None else specs))
     maps = given.pop("maps", {})

@@ -80,3 +80,4 @@ class Settings(Table):
     batch_size: PositiveInt | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
     tuned: bool = True
+    words: bool = False

@@ -7,7 +7,7 @@ from salcheck_plugins.removal.fills import Fill, baseline_for
 
 
 @explainer(rows_cycle=True)
-def deeplift(batch: Batch, *, baseline: Fill = 0.0) -> Tensor:
+def deeplift(batch: Batch, *, baseline: Fill = None) -> Tensor:
     """Captum's DeepLift with the rescale rule."""
     from captum.attr import DeepLift
 

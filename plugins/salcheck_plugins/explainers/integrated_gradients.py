@@ -13,7 +13,7 @@ def integrated_gradients(
     batch: Batch,
     *,
     steps: Steps = 32,
-    baseline: Fill = 0.0,
+    baseline: Fill = None,
     multiply_by_inputs: bool = True,
 ) -> Tensor:
     """Captum's Integrated Gradients, by Gauss-Legendre quadrature."""

@@ -33,7 +33,10 @@ def _blurred(batch: Batch) -> Tensor:
 NAMED: dict[str, Callable[[Batch], Tensor]] = {
     "mean": lambda batch: batch.mean(),
     "sample": lambda batch: batch.other(),
-    "blur": _blurred,
+    "blur": lambda batch: batch.once("blurred", lambda: _blurred(batch)),
+    "mask": lambda batch: batch.special("mask"),
+    "unknown": lambda batch: batch.special("unknown"),
+    "padding": lambda batch: batch.special("padding"),
 }
 
 
@@ -54,7 +57,12 @@ Fill = Annotated[
 
 def or_usual(batch: Batch, fill: Fill) -> Fill:
     """Zero is an extreme value in a table's raw columns, so there the usual fill is the mean."""
-    return ("mean" if batch.is_table else 0.0) if fill is None else fill
+    return ("mean" if batch.is_table else blanks(batch)[0]) if fill is None else fill
+
+
+def blanks(batch: Batch) -> list[Fill]:
+    """What stands for nothing: the mask and unknown tokens that a text has, or else zero."""
+    return [name for name in ("mask", "unknown") if name in batch.special_tokens] or [0.0]
 
 
 def key_of(fill: Fill) -> Hashable:
@@ -63,13 +71,13 @@ def key_of(fill: Fill) -> Hashable:
 
 def baseline_for(batch: Batch, baseline: Fill, option: str = "baseline") -> Tensor:
     """A fill shaped like the inputs. The positions that do not count keep their values."""
-    inputs = batch.inputs
+    inputs, baseline = batch.inputs, blanks(batch)[0] if baseline is None else baseline
     if baseline == "linear":
         raise OptionError(option, '"linear" fills gaps from their borders, so it is no baseline.')
     if isinstance(baseline, str):
-        values = batch.once(("fill", baseline), lambda: NAMED[baseline](batch))
+        values = NAMED[baseline](batch)
     else:
-        values = torch.as_tensor(0 if baseline is None else baseline, dtype=inputs.dtype)
+        values = torch.as_tensor(baseline, dtype=inputs.dtype)
     try:
         values = values.to(inputs).expand_as(inputs if isinstance(baseline, str) else inputs[:1])
     except RuntimeError:
@@ -78,7 +86,7 @@ def baseline_for(batch: Batch, baseline: Fill, option: str = "baseline") -> Tens
             f"its shape is {tuple(values.shape)}; expected a number or one sample of shape"
             f" {tuple(inputs.shape[1:])}.",
         ) from None
-    return values.where(like_inputs(batch, batch.valid), inputs)
+    return values.where(movable(batch), inputs)
 
 
 def filled(batch: Batch, fill: Fill, removed: Tensor, option: str = "baseline") -> Tensor:
@@ -95,6 +103,11 @@ def filled(batch: Batch, fill: Fill, removed: Tensor, option: str = "baseline") 
     return torch.cat([inpainted(inputs, gaps, valid, axes) + noise * gaps for gaps in removed])
 
 
+def movable(batch: Batch) -> Tensor:
+    """Where inputs may be changed: at valid positions, and at all tokens of a valid word."""
+    return like_inputs(batch, batch.words >= 0 if batch.is_text else batch.valid)
+
+
 def like_inputs(batch: Batch, maps: Tensor) -> Tensor:
     """Maps `[..., N, *positions]`, with an axis that stands for all channels."""
     axis = batch.channel_axis
@@ -102,5 +115,7 @@ def like_inputs(batch: Batch, maps: Tensor) -> Tensor:
 
 
 def _need_neighbours(batch: Batch, name: str) -> None:
-    if batch.is_table:
-        raise NotApplicable(f"the fill {name!r} needs neighbours, and a table's columns have none.")
+    if batch.is_table or batch.is_text:
+        raise NotApplicable(
+            f"the fill {name!r} needs neighbours, which columns and tokens are not."
+        )

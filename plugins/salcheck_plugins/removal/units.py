@@ -67,13 +67,16 @@ def units_of(
 ) -> Units:
     """About `segments` superpixels, or else patches: by default about `per_side` along each axis.
 
-    By default a table's unit is a feature, and a signal gets as many patches as a picture would.
+    By default a unit is a table's feature or a text's token, and a signal gets as many patches as
+    a picture would.
     """
     if patch and segments:
         raise OptionError("segments", "give patch or segments, not both.")
     key = ("segments", segments) if segments else ("patches", str(patch or f"1/{per_side}"))
 
     def cut() -> Units:
+        if batch.is_text and not segments:
+            return Units(batch.words // (patch[0] if isinstance(patch, list) else patch or 1), key)
         labels = _superpixels(batch, segments) if segments else _patches(batch, patch, per_side)
         return Units(_without_gaps(labels, batch.valid), key)
 

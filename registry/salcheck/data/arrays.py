@@ -32,10 +32,18 @@ def as_tensor(values: Any) -> Tensor:
 
 
 class RowReader:
-    """Rows of one shape. One pass on creation checks and hashes them; few enough are kept."""
+    """Rows of one shape. One pass on creation checks and hashes them; few enough are kept.
+
+    With `tokens`, rows of whole numbers will do for `floating` ones, as token ids.
+    """
 
     def __init__(
-        self, source: Any, name: str = "inputs", floating: bool = True, finite: bool = True
+        self,
+        source: Any,
+        name: str = "inputs",
+        floating: bool = True,
+        finite: bool = True,
+        tokens: bool = False,
     ) -> None:
         if isinstance(source, IterableDataset | Mapping | str) or not (
             isinstance(source, Sized)
@@ -56,7 +64,9 @@ class RowReader:
         first = self._fetch(np.arange(1))[0]
         self.shape = tuple(first.shape[1:])
         self.row_bytes = max(1, first.nbytes)
-        if floating:
+        is_whole = not first.is_floating_point() and first.dtype != torch.bool
+        self.are_tokens = tokens and is_whole and first.ndim == 2 and bool(first.numel())
+        if floating and not self.are_tokens:
             self._check_kind(first)
         self._survey(finite)
 

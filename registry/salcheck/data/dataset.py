@@ -1,7 +1,7 @@
 """All samples of a run, with what is known about each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Indices, Labels, check_length, group_codes, label_array
 from salcheck.data.samples import Samples
+from salcheck.data.text import REAL, Text, rolled
 from salcheck.digest import digest
 from salcheck.errors import SalcheckError
 
@@ -34,6 +35,7 @@ class Data:
     extras: dict[str, RowReader]
     valid: RowReader | None = None
     names: Names = field(default_factory=Names)
+    text: Text | None = None
 
     @classmethod
     def of(
@@ -45,7 +47,7 @@ class Data:
         extra_inputs: Any = None,
         valid: Any = None,
     ) -> "Data":
-        samples = RowReader(inputs)
+        samples = inputs if isinstance(inputs, RowReader) else RowReader(inputs)
         count = len(samples)
 
         def beside(source: Any, name: str) -> RowReader:
@@ -73,12 +75,41 @@ class Data:
         ids = indices if self.names.ids is None else np.asarray(self.names.ids)[indices]
         extras = {name: rows.read(indices) for name, rows in self.extras.items()}
         inputs = self.inputs.read(indices)
-        return Samples(inputs, torch.tensor(indices), torch.tensor(ids), extras, masks, valid)
+        samples = Samples(inputs, torch.tensor(indices), torch.tensor(ids), extras, masks, valid)
+        return samples if self.text is None else self._as_tokens(samples, self.text, indices)
+
+    def aligned(self, values: Tensor, indices: Indices, back: bool = False) -> Tensor:
+        """Values along these samples' tokens, with the padding where `read` puts it, or back."""
+        if self.text is None or self.text.shifts is None or values.shape[1:2] != self.inputs.shape:
+            return values
+        return rolled(values, self.text.shifts[indices] * (1 if back else -1))
+
+    def like(self, inputs: Any, labels: Any, groups: Any, extra_inputs: Any) -> "Data":
+        """Other samples for the same model."""
+        if self.text is None:
+            return Data.of(inputs, labels, groups, None, extra_inputs)
+        other: Data = self.text.read(inputs, labels, groups, None, extra_inputs)
+        if other.text is None or self.text.shifts is None:
+            return other
+        return other.padded_on_the_right()
+
+    def padded_on_the_right(self) -> "Data":
+        assert self.text is not None
+        return replace(self, text=replace(self.text, shifts=self.text.leading_padding()))
+
+    def _as_tokens(self, samples: Samples, text: Text, indices: Indices) -> Samples:
+        extras = samples.extras | ({} if text.real is None else {REAL: text.real[indices]})
+        along = {"inputs": samples.inputs.long(), "masks": samples.masks, "valid": samples.valid}
+        moved: Any = {k: v if v is None else self.aligned(v, indices) for k, v in along.items()}
+        return replace(
+            samples, extras={k: self.aligned(v, indices) for k, v in extras.items()}, **moved
+        )
 
     def hash(self) -> str:
         """Of what the model is given, and of the positions that count."""
         extras = {name: rows.hash for name, rows in self.extras.items()}
-        return digest(self.inputs.hash, extras, *[self.valid.hash] if self.valid else [])
+        text = [self.text.words, self.text.specials] if self.text else []
+        return digest(self.inputs.hash, extras, *[self.valid.hash] if self.valid else [], *text)
 
 
 def _inside(masks: Tensor) -> Tensor:

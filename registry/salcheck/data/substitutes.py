@@ -9,26 +9,41 @@ from torch import Tensor
 
 from salcheck.data.columns import Indices
 from salcheck.data.samples import Samples
+from salcheck.data.text import TOKENS, WORDS
 from salcheck.errors import NotApplicable
 from salcheck.seeding import derive
 
 
 @dataclass(frozen=True)
 class Substitutes:
-    """Padding is no value: it is left out of the mean, which replaces it in the `donors`."""
+    """Padding is no value: it is left out of the mean, which replaces it in the `donors`.
+
+    For text, both hold token ids, since each model has its own embeddings. A donor is then its
+    words, repeated to fill the length, and `mean` has the donors' tokens, to be averaged.
+    """
 
     mean: Tensor
     donors: Tensor
     donor_indices: Tensor
 
-    @classmethod
-    def of(cls, blocks: Iterable[Samples], donors: Indices, axis: int | None) -> "Substitutes":
-        """`blocks` hold all samples, with their valid positions. `axis` is that of the channels."""
-        if len(donors) < 2:
+    def __post_init__(self) -> None:
+        if len(self.donors) < 2:
             raise NotApplicable(
                 "it fills in values from the other samples, and there is only one. Give more, or"
                 " choose a number as the fill or baseline."
             )
+
+    @classmethod
+    def of_texts(cls, donors: Iterable[Samples]) -> "Substitutes":
+        parts = [(d.extras[TOKENS], d.extras[WORDS] >= 0, d.indices) for d in donors]
+        ids, counts, indices = map(torch.cat, zip(*parts, strict=True))
+        own = [row[kept] for row, kept in zip(ids, counts, strict=True)]
+        filled = [row[torch.arange(ids.shape[1]) % len(row)] for row in own]
+        return cls(torch.cat(own), torch.stack(filled), indices)
+
+    @classmethod
+    def of(cls, blocks: Iterable[Samples], donors: Indices, axis: int | None) -> "Substitutes":
+        """`blocks` hold all samples, with their valid positions. `axis` is that of the channels."""
         total: Any = 0
         weight: Any = 0
         kept = []

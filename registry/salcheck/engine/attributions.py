@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from salcheck.data.arrays import as_tensor
 from salcheck.data.samples import Samples
+from salcheck.data.text import WORDS, by_word
 
 PICTURE_SIDE = 128
 PICTURE_LENGTH = 1024
@@ -49,6 +50,8 @@ def view_of(attributions: Tensor, view: str, samples: Samples, channel_axis: int
         values = values.sum(channel_axis)
     else:
         values = values.squeeze(channel_axis)
+    if WORDS in samples.extras:
+        values = by_word(values, samples.extras[WORDS])
     return values if samples.valid is None else values.where(samples.valid, 0)
 
 
@@ -67,9 +70,10 @@ def shrunk(values: Tensor) -> Tensor:
     return nn.functional.interpolate(values[None], target, mode="area")[0]
 
 
-def picture_of(one_map: Tensor, valid: Tensor | None) -> NDArray[np.int8]:
+def picture_of(one_map: Tensor, valid: Tensor | None, is_text: bool) -> NDArray[np.int8]:
     """A map for display, in 127ths of its 99.5th percentile in magnitude."""
-    values = np.nan_to_num(shrunk(one_map[None])[0].double().cpu().numpy(), posinf=0, neginf=0)
+    small = one_map if is_text else shrunk(one_map[None])[0]
+    values = np.nan_to_num(small.cpu().double().numpy(), posinf=0, neginf=0)
     sizes = np.sort(np.abs(values), axis=None)
     share = 1 if valid is None else float(valid.float().mean())
     scale = sizes[int((1 - 0.005 * share) * len(sizes))] or sizes[-1] or 1

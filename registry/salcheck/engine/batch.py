@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from salcheck.data.samples import Samples
+from salcheck.data.text import TOKENS, WORDS
 from salcheck.engine.attributions import checked_attributions
 from salcheck.engine.caches import INPUT, CallState, ChunkContext, PassCache, Places
 from salcheck.engine.valid import valid_parts
@@ -71,6 +73,8 @@ class ControlBatch:
     @cached_property
     def valid(self) -> Tensor:
         """The positions that count, as booleans shaped like the maps."""
+        if self.is_text and self._call.plugin and self._call.plugin.kind == "explainer":
+            return self.words >= 0  # Its map is merged into words afterwards.
         if self._samples.valid is not None:
             return self._samples.valid.clone()
         inputs, axis = self._samples.inputs, self.channel_axis
@@ -88,6 +92,21 @@ class ControlBatch:
         return self._samples.inputs.ndim == 2 if runner is None else runner.anatomy.is_table
 
     @property
+    def is_text(self) -> bool:
+        """Whether the inputs are the embeddings of tokens, `[N, tokens, width]`."""
+        return TOKENS in self._samples.extras
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """The ids of the tokens, `[N, tokens]`."""
+        return self._of_text(TOKENS)
+
+    @cached_property
+    def words(self) -> Tensor:
+        """Each token's word, from 0, or -1 if it does not count. By default a word is a token."""
+        return self._of_text(WORDS)
+
+    @property
     def seeds(self) -> list[int]:
         """A seed for each sample, the same at every stage, repeat and batch size."""
         return [
@@ -100,9 +119,12 @@ class ControlBatch:
         key = self._cache.seed, draw, inputs.shape, *self._samples.indices.tolist()
         if key in kept:
             return kept[key].clone()
-        uniform = keyed_uniform(
-            self._samples.indices.tolist(), inputs[0].numel(), self._cache.seed, "noise", draw
-        )
+        indices, size = self._samples.indices.tolist(), inputs[0].numel()
+        if self.is_text:  # A stream for each sample, so that the length of its padding moves none.
+            streams = (keyed_uniform([0], size, seed, "noise", draw) for seed in self.seeds)
+            uniform = np.concatenate(list(streams))
+        else:
+            uniform = keyed_uniform(indices, size, self._cache.seed, "noise", draw)
         noise: Tensor = torch.special.ndtri(torch.from_numpy(uniform)).view(inputs.shape).to(inputs)
         if (len(kept) + 1) * noise.nbytes <= KEPT_NOISE_BYTES:
             kept[key] = noise.clone()
@@ -116,8 +138,10 @@ class ControlBatch:
 
     def background(self, size: int) -> Tensor:
         """Up to `size` of all the run's inputs: a seeded choice, the same in every batch."""
-        found = self._context.pool.take(size).inputs.to(self._samples.inputs, copy=True)
-        part = self._context.part
+        pool, part = self._context.pool, self._context.part
+        found = self._as_inputs(
+            pool.substitutes.donors[:size] if self.is_text else pool.take(size).inputs
+        )
         return found if part is None else part.boxed(found, self.channel_axis)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -143,6 +167,18 @@ class ControlBatch:
         """The batch in pieces of at most `size` samples."""
         for start in range(0, len(self), max(1, size)):
             yield self._with(self._samples[start : start + max(1, size)])
+
+    def _of_text(self, key: str) -> Tensor:
+        if not self.is_text:
+            raise NotApplicable("it is for text.")
+        values, part = self._samples.extras[key], self._context.part
+        return values.clone() if part is None else part.boxed(values).clone()
+
+    def _as_inputs(self, values: Tensor) -> Tensor:
+        """Token ids are looked up in this batch's model."""
+        if (runner := self._context.runner) is not None and self.is_text:
+            return runner.lookup(self._cache.weights or TRAINED, values)
+        return values.to(self._samples.inputs, copy=True)
 
     def _with(self, samples: Samples) -> Self:
         cache = PassCache(self._cache.seed, self._cache.weights)
@@ -215,14 +251,26 @@ class Batch(ControlBatch):
         return found[:, 0], found[:, 1]
 
     def mean(self) -> Tensor:
-        """The mean of all the run's samples at each position, shaped like the inputs."""
-        inputs = self._samples.inputs
-        return self._context.pool.substitutes.mean.to(inputs).expand_as(inputs).clone()
+        """The mean of all the run's samples, shaped like the inputs. For text, of their tokens."""
+        found = self._as_inputs(self._context.pool.substitutes.mean)
+        return (found.mean(0) if self.is_text else found).expand_as(self._samples.inputs).clone()
 
     def other(self) -> Tensor:
         """For each sample, another of the run's samples: a seeded choice."""
         samples, substitutes = self._samples, self._context.pool.substitutes
-        return substitutes.others(samples.indices, self._cache.seed).to(samples.inputs)
+        return self._as_inputs(substitutes.others(samples.indices, self._cache.seed))
+
+    @property
+    def special_tokens(self) -> list[str]:
+        """Which of "mask", "unknown" and "padding" are known for this model."""
+        return list(self._runner.head.entry.specials)
+
+    def special(self, name: str) -> Tensor:
+        """That token's embedding in this model, at every position of the inputs."""
+        if name not in self.special_tokens:
+            raise NotApplicable(f"it needs the {name} token, and no tokenizer has named one.")
+        number = torch.tensor([[self._runner.head.entry.specials[name]]])
+        return self._as_inputs(number).expand_as(self._samples.inputs).clone()
 
     def explain_again(self, inputs: Tensor) -> Tensor:
         """For a measure: the maps of the same explainer, view and weights at other inputs."""
@@ -369,7 +417,10 @@ def attributions(
         with seeded(cache.seed, "explain", samples.start):
             return _call(plugin, Batch(samples, context, cache, state)), frozenset(state.places)
 
-    return call() if context.runner is None else context.runner.or_plain(call)
+    if context.runner is None:
+        return call()
+    samples = context.runner.looked_up_again(cache.weights, samples)
+    return context.runner.or_plain(call)
 
 
 def _call(plugin: Plugin, batch: Batch) -> Tensor:

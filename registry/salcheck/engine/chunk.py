@@ -32,7 +32,8 @@ class Chunk:
         self._stack = max(1, min(16, *sizes))
         self.guard = Guard(can_shrink=max(len(samples), runner.rows) > 1)
         self._maps = MapMaker(job, maker, self.samples, self.guard)
-        self._scorer = Scorer(runner.anatomy.is_table, self.samples, self.guard, self._stack)
+        unordered = runner.anatomy.is_table or runner.anatomy.is_text
+        self._scorer = Scorer(unordered, self.samples, self.guard, self._stack)
         self._measurer = Measurer(self._maps, maker, self.guard)
         self._record = Record(samples.start)
         # Maps that came again under another seed need not be rerun under their own.
@@ -163,6 +164,7 @@ class Chunk:
                 values = self._scorer.score(self.job, key, own[view], others[view])
                 for each, share in zip(stack, np.split(values, len(stack)), strict=True):
                     self._record.values.setdefault(each, {})[view, key] = share
+        is_text = self._maker.runner.anatomy.is_text
         offsets = [row - start for row in self.job.pictured if 0 <= row - start < count]
         for index, each in enumerate(stack):
             if self.job.is_kept(each):
@@ -173,7 +175,7 @@ class Chunk:
             for offset in offsets if self.job.is_pictured(each) else ():
                 for view, maps in others.items():
                     one = maps.values[index * count + offset]
-                    picture = picture_of(one, None if valid is None else valid[offset])
+                    picture = picture_of(one, None if valid is None else valid[offset], is_text)
                     self._record.pictures[each, view, start + offset] = picture
 
     def _take_record(self, finished: list[Comparison]) -> Record:

@@ -35,7 +35,7 @@ def check_maps(maps: RowReader, setup: Setup) -> None:
     first = setup.indices[:1]
     try:
         checked_attributions(
-            maps.read(first), inputs.read(first), setup.runner.anatomy.channel_axis
+            maps.read(first), setup.samples(0, 1).inputs, setup.runner.anatomy.channel_axis
         )
     except ValueError:
         shapes = " or ".join(map(str, dict.fromkeys([setup.map_shape, inputs.shape])))

@@ -55,16 +55,19 @@ class Maps:
 
 
 class Scorer:
-    """For the maps of one chunk. Up to `stack` sets of them are scored in one call."""
+    """For the maps of one chunk. Up to `stack` sets of them are scored in one call.
 
-    def __init__(self, is_table: bool, samples: Samples, guard: Guard, stack: int) -> None:
-        self._is_table, self._samples, self._guard, self._stack = is_table, samples, guard, stack
+    The positions of tables and texts are `unordered`: chance permutes them.
+    """
+
+    def __init__(self, unordered: bool, samples: Samples, guard: Guard, stack: int) -> None:
+        self._unordered, self._samples, self._guard, self._stack = unordered, samples, guard, stack
 
     def score(self, job: Job, key: str, own: Maps, others: Maps) -> Values:
         plugin = job.plugin(key)
         with self._guard(key):
-            if plugin.traits.neighbours and self._is_table:
-                raise NotApplicable("it compares neighbours, and a table's columns have none.")
+            if plugin.traits.neighbours and self._unordered:
+                raise NotApplicable("it compares neighbours, which columns and tokens are not.")
             known = own.against_themselves if others is own else {}
             if plugin not in known:
                 with torch.no_grad(), seeded(job.seed, "metric"):
@@ -90,11 +93,11 @@ class Scorer:
 
     def _moved(self, job: Job, draws: range, maps: Tensor, rows: Tensor) -> Tensor:
         """These rows of a stack of draws. The random numbers are keyed by seed and sample."""
-        is_table, total = self._is_table, job.chance_draws
-        size = maps.shape[1] if is_table else 4
+        unordered, total = self._unordered, job.chance_draws
+        size = maps.shape[1] if unordered else 4
         values = keyed_uniform(self._samples.indices.tolist(), size * total, job.seed, CHANCE)
         values = values.reshape(-1, total, size).swapaxes(0, 1)[draws].reshape(-1, size)
-        return (permuted if is_table else shifted)(maps, values[rows.numpy()])
+        return (permuted if unordered else shifted)(maps, values[rows.numpy()])
 
 
 def score_columns(found: list[tuple[Scores, Scores, bool]]) -> list[dict[Column, Values]]:

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from salcheck.data.columns import Indices, are_classes, check_range
-from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
 from salcheck.data.substitutes import Substitutes
+from salcheck.data.text import REAL, TOKENS, WORDS, Text, by_word, first_tokens
+from salcheck.engine.attributions import pictures_of_input
 from salcheck.engine.caches import ChunkContext
+from salcheck.engine.subject import subject_of
 from salcheck.errors import SalcheckError, located
-from salcheck.experiment import DEFAULT_PLUGINS, Experiment
-from salcheck.model.anatomy import Subject
-from salcheck.model.copies import TRAINED, adopt
-from salcheck.model.probes.task_choice import Request
+from salcheck.experiment import DEFAULT_PLUGINS, FOR_TEXT, Experiment
+from salcheck.model.copies import TRAINED
 from salcheck.model.runner import Runner
 from salcheck.model.task import Task
 from salcheck.model.variants import VariantMaker
 from salcheck.seeding import borrowed
 from salcheck.training.quality import Quality, check_labels, quality
+from salcheck.values import Picture
 
 MOST_CHUNK_ROWS = 1024
-QUALITY_SAMPLES, PREPARING_SAMPLES = 256, 64
-PROBE_SAMPLES, PROBE_BYTES = 8, 16 << 20
+QUALITY_SAMPLES = 256
 DONORS, DONOR_BYTES = 32, 64 << 20
 
 
@@ -39,9 +39,10 @@ class Setup:
     """
 
     def __init__(self, experiment: Experiment) -> None:
-        data, settings = experiment.data, experiment.settings
+        settings = experiment.settings
+        with borrowed():
+            subject, data = subject_of(experiment)
         self.data, self._chose_task = data, experiment.task is None
-        subject = _subject(experiment)
         with borrowed():
             self.runner = runner = Runner(subject)
         task, axis = runner.task, runner.anatomy.channel_axis
@@ -61,11 +62,14 @@ class Setup:
             targets = data.labels if fit and not settings.top_classes else None
         if controls is None:
             usual = DEFAULT_PLUGINS["controls"] if len(data.inputs.shape) > 1 else ["deviation"]
+            usual = FOR_TEXT["controls"] if data.text else usual
             controls = tuple(
                 experiment.resolver.many("control", ["region"] * task.has("region") + [*usual])
             )
         self._given: Indices | None = targets
-        self.experiment = replace(experiment, task=task.plugin, targets=targets, controls=controls)
+        self.experiment = replace(
+            experiment, data=data, task=task.plugin, targets=targets, controls=controls
+        )
         self._check()
 
     @cached_property
@@ -103,6 +107,18 @@ class Setup:
             chosen = list(map(known.index, set(settings.pictures)))
         return sorted(index * self.per_sample for index in chosen)
 
+    def pictures_of(self, row: int) -> dict[str, Picture]:
+        """A row's input. For text: what each token stands for, and its word or -1."""
+        sample, text = self.samples(row, row + 1), self.data.text
+        if text is None:
+            return pictures_of_input(sample, self.runner.anatomy.channel_axis)
+        index, ids = self.indices[row : row + 1], sample.extras[TOKENS]
+        places = self.data.aligned(torch.arange(ids.shape[1])[None], index)[0].numpy()
+        numbered = [f" {number}" for number in ids[0].tolist()]
+        pieces = np.array(text.pieces[index[0]])[places] if text.pieces else np.array(numbered)
+        real = self.runner.head.entry.real(ids, sample.extras.get(REAL))[0].numpy()
+        return {"text": np.where(real, pieces, ""), "words": sample.extras[WORDS][0].numpy()}
+
     def samples(self, start: int, stop: int) -> Samples:
         return self.at_rows(np.arange(start, min(stop, len(self.indices))))
 
@@ -125,24 +141,48 @@ class Setup:
         runner, task, samples = self.runner, self.runner.task, self.with_targets(rows)
         if task.has("region"):
             samples = replace(samples, region=task.parts.region(samples.targets, self.map_shape))
-        if samples.valid is None:
+        if self.data.text is not None:
+            samples = self._with_words(samples, self.data.text, self.indices[rows])
+        elif samples.valid is None:
             samples = replace(samples, valid=runner.anatomy.ignored.valid(samples))
-        elif not (filled := samples.valid.flatten(1).any(1)).all():
+        if samples.valid is not None and not (filled := samples.valid.flatten(1).any(1)).all():
             empty = samples.indices[int(filled.int().argmin())]
             raise SalcheckError(f"valid: sample {empty} has no position.")
-        maps = {label: each.read(rows) for label, each in self.experiment.maps.items()}
+        given, indices = self.experiment.maps.items(), self.indices[rows]
+        maps = {label: self.data.aligned(each.read(rows), indices) for label, each in given}
         return replace(samples, start=int(rows[0]), maps=maps).to(
             torch.device("cpu"), runner.anatomy.dtype
         )
 
+    def _with_words(self, samples: Samples, text: Text, indices: Indices) -> Samples:
+        """A word counts at its first token. Unless `words` is set, each token is one."""
+        ids, entry = samples.extras[TOKENS], self.runner.head.entry
+        words = self.data.aligned(text.words[indices], indices).to(ids.device)
+        counts = (words >= 0) & entry.real(ids, samples.extras.get(REAL))
+        valid = samples.valid
+        if valid is None and text.real is None:
+            valid = self.runner.anatomy.ignored.valid(samples)
+        counts &= True if valid is None else valid
+        words = (words if self.experiment.settings.words else counts.cumsum(1)).where(counts, -1)
+        begins = counts & (first_tokens(words) == torch.arange(ids.shape[1], device=ids.device))
+        masks = None if samples.masks is None else by_word(samples.masks.int(), words) > 0
+        words = (begins.cumsum(1) - 1).where(counts, -1)
+        return replace(samples, valid=begins, masks=masks, extras=samples.extras | {WORDS: words})
+
     def _substitutes(self) -> Substitutes:
         inputs, axis = self.data.inputs, self.runner.anatomy.channel_axis
         count = max(2, min(DONORS, DONOR_BYTES // inputs.row_bytes))
+        donors = inputs.spread(count, self.experiment.settings.seed)
+        if self.data.text is not None:
+            some = np.split(donors, range(self.chunk_rows, len(donors), self.chunk_rows))
+            return Substitutes.of_texts(self.at_rows(each * self.per_sample) for each in some)
         blocks = (self.at_rows(some * self.per_sample) for some in inputs.blocks(self.chunk_rows))
-        return Substitutes.of(blocks, inputs.spread(count, self.experiment.settings.seed), axis)
+        return Substitutes.of(blocks, donors, axis)
 
     def _read(self, indices: Indices) -> Samples:
         samples, shape = self.runner.place(self.data.read(indices)), (-1, *self.map_shape)
+        if self.data.text is not None:
+            samples = self.runner.head.entry.embedded(self.runner.trained_model(), samples)
         masks, valid = (
             m if m is None else m.reshape(shape) for m in (samples.masks, samples.valid)
         )
@@ -174,21 +214,6 @@ class Setup:
                 )
 
 
-def _subject(experiment: Experiment) -> Subject:
-    data, settings, targets = experiment.data, experiment.settings, experiment.targets
-    task = Task.of(experiment.task or experiment.resolver.one("task", "classification"))
-    given = torch.from_numpy(targets) if isinstance(targets, np.ndarray) else None
-    request = Request(
-        task, experiment.task is None, settings.output, settings.explained, data.labels, given
-    )
-    subject = Subject(adopt(experiment.model), _probe(data), request, settings, data.names.features)
-    if not task.has("prepare"):
-        return subject
-    with borrowed():
-        chosen = np.sort(data.inputs.spread(PREPARING_SAMPLES, settings.seed))
-        return subject.after_preparing(data.read(chosen))
-
-
 def _refuse_doubt(task: Task, *classes: Indices | None) -> None:
     if not any(each is not None and each.any() for each in classes):
         each, other = "sample", 'task = "regression"'
@@ -198,18 +223,6 @@ def _refuse_doubt(task: Task, *classes: Indices | None) -> None:
             f"task: the model returns one raw number a {each}, and no label of class 1 says that it"
             f' is a logit. Set task = "{task.plugin.name}" if it is one, and otherwise {other}.'
         )
-
-
-def _probe(data: Data) -> Samples:
-    """The first few samples, of which the first two differ. A lone one gets a mirrored twin."""
-    count = max(2, min(PROBE_SAMPLES, PROBE_BYTES // data.inputs.row_bytes))
-    probe = data.read(np.arange(min(count, len(data.inputs))))
-    inputs = probe.inputs
-    if others := [row for row in range(len(probe)) if not inputs[row].equal(inputs[0])]:
-        return probe[[0, *others]]
-    # A table's columns keep their places, since some may be categories.
-    twin = inputs[0] * 0.9 if inputs.ndim == 2 else inputs[0].flip(list(range(inputs.ndim - 1)))
-    return probe[[0, 0]].at(torch.stack([inputs[0], twin]))
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

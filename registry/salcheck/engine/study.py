@@ -13,7 +13,6 @@ from typing import Any
 
 from salcheck.data.samples import Samples
 from salcheck.digest import Numbering, digest
-from salcheck.engine.attributions import pictures_of_input
 from salcheck.engine.imported import imported_plugins
 from salcheck.engine.job import ROLES, Job, Record, Unit
 from salcheck.engine.kept import KeptMaps
@@ -153,7 +152,7 @@ class Study:
             pairs = plugins.items()
             return [Named(p.label, key, tuple(views(key)), p.traits.distance) for key, p in pairs]
 
-        axis, ids = setup.runner.anatomy.channel_axis, setup.data.names.ids
+        ids = setup.data.names.ids
         explainers, imported = named(job.explainers, job.views), named(job.imported, job.views)
         stages = self.stages if explainers and job.metrics else []
         # The store may hold more, from an earlier run with other settings.
@@ -168,9 +167,7 @@ class Study:
         return Computed(
             values=values,
             maps=self.store.pictures,
-            inputs={
-                row: pictures_of_input(setup.samples(row, row + 1), axis) for row in job.pictured
-            },
+            inputs={row: setup.pictures_of(row) for row in job.pictured},
             explainers=explainers,
             imported=imported,
             controls=named(job.controls, job.views) if explainers or imported else [],

@@ -34,13 +34,17 @@ _ALONG_AN_AXIS = (*RECURRENT, "stft", "fft_rfft", "fft_fft", "unfold")
 
 @dataclass(frozen=True)
 class Subject:
-    """A model that `adopt` returned, and all else that any process needs to examine it."""
+    """A model that `adopt` returned, and all else that any process needs to examine it.
+
+    `shortest` is the text with the most padding on its right, if one has any.
+    """
 
     template: nn.Module
     probe: Samples
     request: Request
     settings: Settings
     features: list[str] | None = None
+    shortest: Samples | None = None
 
     def fresh_copy(self, trained: Weights) -> ModelCopy:
         """With buffers of its own, since a model may write to them."""
@@ -93,10 +97,10 @@ class Anatomy:
         if settings.layers:
             self.layers = named_layers(trace, flow, self.owners, seen.blocks, settings.layers)
         origins, self._slopes = Origins(flow), Slopes(seen.copy, seen.head, self.rows)
+        self.is_text = self.head.entry.embedding is not None
+        named = 2 if self.is_text else settings.channel_axis
         self.channel_axis = (
-            find_channel_axis(flow, origins)
-            if settings.channel_axis is None
-            else channel_axis_of(settings.channel_axis, ndim)
+            find_channel_axis(flow, origins) if named is None else channel_axis_of(named, ndim)
         )
         # A waveform has two axes too, but some layer moves along it.
         steps = map(flow.steps.__getitem__, flow.path)

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from salcheck.data.samples import Samples
+from salcheck.model.entry import Entry
 from salcheck.model.task import Task
-from salcheck.model.trace import call_model, operation_name
+from salcheck.model.trace import operation_name
 from salcheck.state import state_kept
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit")
@@ -39,14 +40,14 @@ class _Squashes(TorchFunctionMode):
 class Head:
     """The way from samples to the task's scores.
 
-    The inputs go to `argument` of the model, and `selector` picks a part of its output. If the task
+    The inputs go in by `entry`, and `selector` picks a part of its output. If the task
     reads one tensor, a sample of it has `shape`. `squash` counts back from the end of a pass to a
     softmax or sigmoid whose input is read instead. A model that runs `alone` gets one sample a
     call, and one that `keeps_state` starts each call as it was handed over.
     """
 
     task: Task
-    argument: str | None
+    entry: Entry
     selector: int | str | None
     shape: tuple[int, ...] | None = None
     squash: int = 0
@@ -74,9 +75,9 @@ class Head:
             return tree_map(joined, *(self.output(model, row, forward) for row in rows))
         squashes = _Squashes(self.squash) if self.squash else None
         # A copy, since models may edit their input in place.
-        given = self.argument, samples.inputs.clone(), samples.extras
+        given = samples.inputs.clone(), samples.extras
         with state_kept(model) if self.keeps_state else nullcontext(), squashes or nullcontext():
-            output = call_model(model if forward is None else forward, *given)
+            output = self.entry.call(model, *given, forward)
         return self.shaped(squashes.inputs[0] if squashes else select(output, self.selector))
 
     def shaped(self, output: Any) -> Any:

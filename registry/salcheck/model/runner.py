@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.data.samples import Samples
+from salcheck.data.text import TOKENS
 from salcheck.errors import NotApplicable, SalcheckError
 from salcheck.model.anatomy import Anatomy, Subject
 from salcheck.model.copies import TRAINED, ModelCopy, Weights, allow_rnn_gradients, copy_model
 from salcheck.model.devices import is_out_of_memory
 from salcheck.model.fast import Tape, tune
+from salcheck.model.lengths import by_length, ignores_padding
 from salcheck.seeding import seeded
 
 T = TypeVar("T")
@@ -63,6 +65,27 @@ class Runner:
         if self._fast is not None:
             weakref.finalize(self, self._fast.release)
         self._fast_passes = 0
+        self.ignores_padding: bool | None = None
+        if subject.shortest is not None and not seen.trace.is_random:
+            with torch.no_grad(), seeded("probe"):
+                output = partial(self.head.output, self.trained_model())
+                self.ignores_padding = ignores_padding(output, self.place(subject.shortest))
+        # Without a mask, padding may matter to other samples and weights than those tried.
+        has_mask = "attention_mask" in subject.probe.extras
+        self._by_length = bool(subject.settings.tuned and self.ignores_padding and has_mask)
+        self.path += "; texts cut to their length" * self._by_length
+
+    def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
+        """The embeddings of token ids in a variant."""
+        self.plain.install(weights)
+        return self.head.entry.lookup(self.plain.model, ids.to(self.anatomy.device))
+
+    def looked_up_again(self, weights: Weights, samples: Samples) -> Samples:
+        """Texts as a variant embeds them. What was added to the trained embeddings stays added."""
+        if not weights or TOKENS not in samples.extras:
+            return samples
+        trained, own = (self.lookup(each, samples.extras[TOKENS]) for each in (TRAINED, weights))
+        return samples if own.equal(trained) else samples.at(samples.inputs - trained + own)
 
     def place(self, samples: Samples) -> Samples:
         return samples.to(self.anatomy.device, self.anatomy.dtype)
@@ -81,7 +104,7 @@ class Runner:
 
         def forward(part: Samples, tape: Tape | None, copy: ModelCopy) -> T:
             with copy.using(weights, tape):
-                return read(self.head.output(copy.model, part), part)
+                return read(self._output(copy, part), part)
 
         starts = range(0, len(samples), self.rows)
         parts = [samples] if len(starts) == 1 else (samples[at : at + self.rows] for at in starts)
@@ -91,7 +114,8 @@ class Runner:
         return self.task.columns(output, samples.targets)
 
     def predict(self, weights: Weights, samples: Samples, tape: Tape | None = None) -> Scores:
-        """Without a graph."""
+        """Without a graph, for samples as the run holds them."""
+        samples = self.looked_up_again(weights, samples)
         with torch.no_grad(), self._seeded_pass():
             parts = self.run(weights, samples, self._scores, partial(next, iter([tape]), None))
         return Scores(*map(torch.cat, zip(*parts, strict=True)))
@@ -122,7 +146,7 @@ class Runner:
                 for tap in taps:
                     stack.enter_context(tap.keep(copy.modules, kept))
                 stack.enter_context(copy.using(weights, tape, taps))
-                scores = self._scores(self.head.output(copy.model, samples.at(leaf)), samples)
+                scores = self._scores(self._output(copy, samples.at(leaf), bool(taps)), samples)
             if missed := set(layers) - kept.keys():
                 raise NotApplicable(f"the layer {min(missed)!r} does not run for every sample.")
             wanted = [*kept.values(), leaf] if to_input else list(kept.values())
@@ -171,6 +195,12 @@ class Runner:
         finally:
             self._fast = fast
 
+    def _output(self, copy: ModelCopy, samples: Samples, in_one_piece: bool = False) -> Any:
+        output = partial(self.head.output, copy.model)
+        return (
+            by_length(output, samples) if self._by_length and not in_one_piece else output(samples)
+        )
+
     def _scores(self, output: Any, samples: Samples) -> Scores:
         choices = self.task.choices(output, samples.targets)
         mirrored = self.head.is_mirrored and self.task.has("scores")
@@ -180,7 +210,7 @@ class Runner:
         self, run: Callable[[ModelCopy], T], samples: Samples, layers: Collection[str] = ()
     ) -> T:
         # The fast copy was made for what the model does at the probe's shape.
-        as_probed = samples.inputs.shape[1:] == self.anatomy.shape
+        as_probed = samples.inputs.shape[1:] == self.anatomy.shape or self._by_length
         if self._fast is None or not as_probed or not all(map(self.shares_a_pass, layers)):
             return run(self.plain)
         try:

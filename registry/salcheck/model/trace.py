@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from salcheck.data.samples import Samples
 from salcheck.model.copies import ModelCopy
+from salcheck.model.entry import Entry
 from salcheck.seeding import generator_states
 
 EXPORTS = {"tolist", "numpy", "__array__"}
@@ -32,12 +33,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-
-
-def call_model(
-    model: Callable[..., Any], argument: str | None, inputs: Tensor, extras: Mapping[str, Tensor]
-) -> Any:
-    return model(inputs, **extras) if argument is None else model(**{argument: inputs}, **extras)
 
 
 def operation_name(function: Any) -> str:
@@ -95,9 +90,9 @@ class Call:
 class Trace(TorchFunctionMode):
     """The record of a pass. It keeps every tensor alive, so their ids stay distinct."""
 
-    def __init__(self, copy: ModelCopy, samples: Samples, argument: str | None) -> None:
+    def __init__(self, copy: ModelCopy, samples: Samples, entry: Entry) -> None:
         super().__init__()
-        self.modules, self.argument, extras = copy.modules, argument, samples.extras
+        self.modules, self.entry, extras = copy.modules, entry, samples.extras
         self.names = {id(tensor): name for name, tensor in copy.trained.items()}
         self.leaf = samples.inputs.detach().requires_grad_(torch.is_grad_enabled())
         self.ops: list[Op] = []
@@ -124,7 +119,7 @@ class Trace(TorchFunctionMode):
                 hooks.enter_context(module.register_forward_hook(leave))
             with self:
                 self.inputs = self.leaf.clone()
-                self.output = call_model(copy.model, argument, self.inputs, extras)
+                self.output = entry.call(copy.model, self.inputs, extras)
         self.is_random = before != generator_states()
 
     def varies(self, tensor: Tensor) -> bool:

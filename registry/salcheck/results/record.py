@@ -40,6 +40,16 @@ def warnings_about(setup: Setup) -> Iterator[str]:
                 f" wrong preprocessing, or {'another class order' if chance else 'other labels'}."
                 " Verdicts about such a model mean little."
             )
+    if (text := setup.data.text) is not None and text.truncated:
+        yield (
+            f"{len(text.truncated)} of {len(text.words)} texts were cut to {text.words.shape[1]}"
+            " tokens. The model did not see the rest, and the maps do not cover it."
+        )
+    if runner.ignores_padding is False:
+        yield (
+            "The model's output changes with the padding, so a sample's map depends on the longest"
+            " text. Let the model take an `attention_mask`."
+        )
     if "probabilities" in runner.head.explained:
         yield f"What was explained: {runner.head.explained}."
 
@@ -92,6 +102,7 @@ def describe_run(study: Study) -> dict[str, Any]:
             },
             "class_names": {str(i): n for i, n in enumerate(names.classes or ()) if i in shown},
             "feature_names": names.features,
+            **_about_text(setup, shown),
         },
         "stages": [each.record() for each in study.stages],
         "execution": {
@@ -126,9 +137,23 @@ def _plugins(study: Study) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
+def _about_text(setup: Setup, targets: set[int]) -> dict[str, Any]:
+    if (text := setup.data.text) is None:
+        return {}
+    ids, entry = setup.data.names.ids, setup.runner.head.entry
+    cut = [int(index if ids is None else ids[index]) for index in text.truncated or ()]
+    shifts = None if text.shifts is None else text.shifts[setup.indices].tolist()
+    found: dict[str, Any] = {
+        "text": {"embedding": entry.embedding, "truncated": cut, "shifts": shifts}
+    }
+    if entry.last_token:
+        found["class_names"] = {str(token): text.name_of(token) for token in targets}
+    return found
+
+
 def _about_positions(setup: Setup) -> Iterator[str]:
     valid = setup.samples(0, min(2, setup.chunk_rows)).valid
-    if valid is not None and not valid.all():
+    if valid is not None and not valid.all() and setup.data.text is None:
         why = "are not `valid`" if setup.data.valid else "cannot move the explained score"
         share = 1 - float(valid.float().mean())
         yield f"Some positions {why}, and count for nothing: {share:.1%} in the first samples."

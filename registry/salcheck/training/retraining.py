@@ -62,12 +62,13 @@ class Retrainer:
             self._checkpoints = [self._read(each) for each in training.checkpoints]
             if training.inputs is None:
                 return
-            self._data = data = Data.of(
-                training.inputs, training.labels, training.groups, None, training.extra_inputs
+            self._data = data = self.held_out.like(
+                training.inputs, training.labels, training.groups, training.extra_inputs
             )
             if data.labels is None:
                 raise SalcheckError("the labels are missing.")
-            if data.inputs.shape != self.held_out.inputs.shape:
+            are_texts = data.text is not None and self.held_out.text is not None
+            if data.inputs.shape != self.held_out.inputs.shape and not are_texts:
                 raise SalcheckError(
                     f"its samples have shape {data.inputs.shape}, but those to explain have"
                     f" {self.held_out.inputs.shape}."

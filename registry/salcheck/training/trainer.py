@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Labels
 from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError
@@ -108,7 +109,8 @@ def trial_training(
         if double or count < len(labels):
             chosen = data.inputs.spread(count, TRIAL_SEED)
             read = data.read(chosen)
-            few = Data.of(read.inputs.double() if double else read.inputs, extra_inputs=read.extras)
+            inputs = read.inputs.double() if double and data.text is None else read.inputs
+            few = Data.of(RowReader(inputs, floating=False), extra_inputs=read.extras)
             taught = labels[chosen]
         before = outputs(model)
         if fit is None:

@@ -57,11 +57,11 @@ class Observation:
         """With gradients if the model allows it, since it may then do more."""
         try:
             with torch.enable_grad(), seeded("probe"):
-                return Trace(self.copy, samples, self._request.argument)
+                return Trace(self.copy, samples, self._request.entry)
         except Exception as error:
             self.refuses_gradients = describe(error)
         with model_blamed(samples), seeded("probe"):
-            return Trace(self.copy, samples, self._request.argument)
+            return Trace(self.copy, samples, self._request.entry)
 
     def with_targets(self, samples: Samples) -> Samples:
         """Other samples of the probe, with their targets."""
@@ -126,7 +126,8 @@ def model_blamed(samples: Samples) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         shape = ", ".join(map(str, samples.inputs.shape[1:]))
-        extras = f" with {list(samples.extras)}" if samples.extras else ""
+        names = [name for name in samples.extras if name.isidentifier()]
+        extras = f" with {names}" if names else ""
         clash = isinstance(error, TypeError) and " argument" in str(error)
         advice = ". `explained` names the argument that takes the inputs." if clash else ""
         raise SalcheckError(

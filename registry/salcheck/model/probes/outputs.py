@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.errors import NotApplicable, SalcheckError, suggest
+from salcheck.model.entry import Entry
 from salcheck.model.flow import Flow
 from salcheck.model.head import SQUASHES, Head, select
 from salcheck.model.task import Task
@@ -25,7 +26,7 @@ def find_head(trace: Trace, task: Task, selector: int | str | None) -> tuple[Hea
         raise SalcheckError(
             f"output: the model's output has no {selector!r}. {suggest(selector, known)}"
         ) from None
-    head = Head(task, trace.argument, selector, explained=f"the score of {task.plugin.label}")
+    head = Head(task, trace.entry, selector, explained=f"the score of {task.plugin.label}")
     if not task.has("accepts"):
         return head, output
     if selector is None and not isinstance(output, Tensor):
@@ -39,7 +40,7 @@ def find_head(trace: Trace, task: Task, selector: int | str | None) -> tuple[Hea
     if not task.traits.logits:
         return head, output
     is_bare = task.traits.shows_all and output is trace.output and output.shape == values.shape
-    is_bare &= values.shape[1] > 1 and output.element_size() > 2 and trace.argument is None
+    is_bare &= values.shape[1] > 1 and output.element_size() > 2 and trace.entry == Entry()
     return _unsquashed(trace, replace(head, is_bare=is_bare), output, values.detach().float())
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from salcheck.data.columns import Labels, are_classes
 from salcheck.data.samples import Samples
 from salcheck.errors import NotApplicable, SalcheckError, describe, located
 from salcheck.model.copies import ModelCopy
+from salcheck.model.entry import Entry
 from salcheck.model.head import Head
 from salcheck.model.probes.outputs import described, find_head
 from salcheck.model.task import Task
@@ -35,7 +36,7 @@ class Request:
     task: Task
     guess: bool = False
     selector: int | str | None = None
-    argument: str | None = None
+    entry: Entry = field(default_factory=Entry)
     labels: Labels | None = None
     given: Tensor | None = None
 
@@ -80,6 +81,8 @@ def read(trace: Trace, samples: Samples, request: Request) -> Reading:
 
 
 def _read(trace: Trace, samples: Samples, task: Task, request: Request) -> Reading:
+    if task.traits.last_token and not request.entry.last_token:
+        raise NotApplicable("it needs token ids, and logits for the token that follows each")
     head, output = find_head(trace, task, request.selector)
     try:
         with torch.no_grad(), located("task", (NotApplicable,)):
@@ -145,7 +148,7 @@ def prepared(task: Task, copy: ModelCopy, samples: Samples, request: Request) ->
     first = samples[:1]
     with torch.no_grad():
         try:
-            head = find_head(Trace(copy, first, request.argument), task, request.selector)[0]
+            head = find_head(Trace(copy, first, request.entry), task, request.selector)[0]
         except Exception:
             return task  # The full probe names the cause.
         output = replace(head, alone=True, keeps_state=True).output(copy.model, samples)
