@@ -1,8 +1,10 @@
 """Maps made elsewhere, kept maps, and runs with no randomization."""
 
 import gc
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,7 @@ IMAGES = zoo.images()
 TARGETS = zoo.cnn()(IMAGES).argmax(1)
 GRADIENT = zoo.gradient_of(zoo.cnn(), IMAGES, TARGETS)
 CALLS = Counter()
+RESULTS = Path(__file__).parents[1] / "results"
 
 
 def counted(batch):
@@ -192,3 +195,31 @@ def test_pictures_takes_a_list_of_samples():
     assert set(zoo.run(pictures=[5, 1], repeats=1).pictures["sample"]) == {1, 5}
     with pytest.raises(SalcheckError, match="pictures: the run has no sample 6"):
         zoo.run(pictures=[6])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "float16"])
+def test_imported_maps_may_have_any_type_of_number(dtype):
+    maps = (GRADIENT > 0).numpy().astype(dtype)
+    result = zoo.run(maps={"theirs": maps}, measures=["entropy"], randomizations=[])
+    expected = (GRADIENT > 0).sum((1, 2, 3)).log()
+    np.testing.assert_allclose(values(result, "theirs", "entropy", "magnitude"), expected, 1e-6)
+
+
+def test_a_result_of_format_1_opens_with_the_new_tables_empty():
+    old, new = salcheck.load(RESULTS / "format-1"), zoo.run(measures=["gini"], repeats=1)
+    assert len(old.summary) and len(old.pairs) and len(old.pictures)
+    for name in ("sample_measures", "differences", "map_files"):
+        assert getattr(old, name).empty
+        assert list(getattr(old, name)) == list(getattr(new, name))
+    with pytest.raises(SalcheckError, match="kept no maps"):
+        old.maps("gradient")
+
+
+def test_a_folder_of_format_1_takes_measures_and_kept_maps(tmp_path):
+    out = shutil.copytree(RESULTS / "first-release", tmp_path / "a") / "single"
+    old = salcheck.load(out)
+    salcheck.run_suite(out.with_suffix(".toml"), out, measures=["gini"], keep_maps="trained")
+    new = salcheck.load(out)
+    zoo.assert_same_pairs(old, new, 1e-5)
+    assert (old.run["format"], new.run["format"]) == (1, 2) and len(new.differences)
+    assert len(new.maps("gradient")) == old.run["data"]["samples"]

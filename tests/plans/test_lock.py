@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -144,3 +146,55 @@ def test_the_budget_counts_the_time_of_earlier_runs(suite, tmp_path):
     assert not (out / "run.json").exists()
     assert plan_of(suite(("minutes = 5", "minutes = 50")), out)["accepted"] is False
     assert json.loads(account.read_text())["seconds"] > 301
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Two suites with the locks that version 0.1.0 wrote for them."""
+    return shutil.copytree(Path(__file__).with_name("first-release"), tmp_path / "a")
+
+
+def test_later_options_deviate_from_a_released_lock_only_if_they_are_set(released):
+    path = released / "pictures.toml"
+    assert plan_of(path)["deviations"] == []
+    path.write_text(path.read_text().replace("baseline = 0 ", 'order = "least" '))
+    assert plan_of(path)["deviations"] == ['measures[insertion].order: was the default, is "least"']
+
+
+def test_on_a_table_the_new_default_fill_deviates_from_a_released_lock(released):
+    path = released / "table.toml"
+    assert plan_of(path)["deviations"] == ['measures[deletion].baseline: was 0.0, is "mean"']
+    path.write_text(path.read_text().replace('["deletion"', '[{ name = "deletion", baseline = 0 }'))
+    assert plan_of(path)["deviations"] == []
+
+
+def on_a_measure(measure, rule):
+    return (
+        ('["entropy"]', f'["{measure}"]'),
+        ('"retained", explainer = "input"', f'"mean", measure = "{measure}", {rule}'),
+    )
+
+
+def test_a_rule_on_a_measure_is_refused_where_that_is_not_taken(suite):
+    at = 'explainer = "gradient", randomization = "cascading", stage = '
+    with pytest.raises(salcheck.SalcheckError, match="only at the last stage, 'body.0'"):
+        lock(suite(*on_a_measure("faithfulness", at + '"body.2"')))
+    assert plan_of(suite(*on_a_measure("faithfulness", at + '"body.0"')))["value"] is not None
+    with pytest.raises(salcheck.SalcheckError, match="completeness needs the sign"):
+        lock(suite(*on_a_measure("completeness", 'explainer = "gradient"')))
+
+
+def test_a_rule_reads_imported_maps_and_a_changed_file_is_a_deviation(suite, tmp_path):
+    def with_maps(measure, more=""):
+        maps = "[model]", '[maps]\ntheirs = "maps.npy"\n[model]'
+        return suite(maps, *on_a_measure(measure, 'explainer = "theirs"' + more))
+
+    np.save(tmp_path / "maps.npy", np.tile([1, 1, 1, 0, 0, 0], (40, 1)))
+    with pytest.raises(salcheck.SalcheckError, match="made elsewhere"):
+        lock(with_maps("instability"))
+    with pytest.raises(salcheck.SalcheckError, match="never negative"):
+        lock(with_maps("entropy", ', view = "signed"'))
+    lock(path := with_maps("entropy"))
+    assert (plan := plan_of(path))["followed"] and plan["value"] == pytest.approx(np.log(3))
+    np.save(tmp_path / "maps.npy", np.tile([1, 1, 0, 0, 0, 0], (40, 1)))
+    assert plan_of(path)["deviations"] == ["changed: the maps theirs"]

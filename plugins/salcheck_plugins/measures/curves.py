@@ -49,7 +49,7 @@ def faithfulness(
             for order in (ranks, _reversed(ranks, units))
         )
         areas.append((bottom - top).sum(0) / steps)
-    return torch.stack(areas).mean(0)
+    return where_divided(torch.stack(areas).mean(0), units)
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,9 @@ class _Curve:
     inserts: ClassVar[bool]
 
     def __call__(self, maps: Tensor, batch: Batch) -> Tensor:
-        units = units_of(batch, self.patch or (None if self.segments else 1), self.segments)
+        # On a table the default units are single already, and so shared with the other measures.
+        usual = None if self.segments or batch.is_table else 1
+        units = units_of(batch, self.patch or usual, self.segments)
         relevance = units.sums(maps) / (units.areas() if self.relevance == "mean" else 1)
         ranks = _ranks(batch, units, relevance)
         ranks = ranks if self.order == "most" else _reversed(ranks, units)
@@ -76,10 +78,12 @@ class _Curve:
         intact = remembered_responses(batch, units, fill, [torch.zeros_like(units.used)])
         heights = self._heights(remembered_responses(batch, units, fill, removals), intact)
         if self.summary == "area":
-            return torch.trapezoid(heights, counts / units.counts.double(), dim=0)
+            area = torch.trapezoid(heights, counts / units.counts.double(), dim=0)
+            return where_divided(area, units)
         # A sample with fewer units than steps repeats some points, and each counts once.
         is_new = (counts.diff(dim=0) > 0) | bool(self.fractions)
-        return ((self._heights(intact, intact) - heights[1:]) * is_new).sum(0) / is_new.sum(0)
+        drops = (self._heights(intact, intact) - heights[1:]) * is_new
+        return where_divided(drops.sum(0) / is_new.sum(0), units)
 
     def _fractions(self, units: Units) -> Tensor:
         """The points of the curve, from 0."""
@@ -115,6 +119,11 @@ class Insertion(_Curve):
     """Area under the target's probability as the top positions are put into the baseline."""
 
     inserts = True
+
+
+def where_divided(values: Tensor, units: Units) -> Tensor:
+    """A sample of one unit has no value: all its maps would get the same."""
+    return values.where(units.counts > 1, torch.nan)
 
 
 def _ranks(batch: Batch, units: Units, relevance: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def mass_in_mask(maps: Tensor, batch: Batch) -> Tensor:
 def mask_auc(maps: Tensor, batch: Batch) -> Tensor:
     """The chance that a position in the mask has a higher value than one outside: the ROC area."""
     mask = _mask(batch)
-    order = ordering(maps.where(batch.valid, torch.inf))
+    order = ordering(maps.where(batch.valid, torch.finfo(maps.dtype).max))  # It sorts no infinity.
     ranks = (order.centred_ranks().cpu().double() + mask.shape[1] - 1) / 2
     inside = mask.gather(1, order.positions).cpu()
     area, size = inside.sum(1).double(), batch.valid.flatten(1).sum(1).cpu()
@@ -44,7 +44,7 @@ def mask_precision(
 ) -> Tensor:
     """The share of the k top positions that lie in the mask: as many as it has, by default."""
     mask, count = _mask(batch), _count(batch, k, fraction)
-    order = ordering(maps.where(batch.valid, -torch.inf))
+    order = ordering(maps.where(batch.valid, torch.finfo(maps.dtype).min))
     cut = order.values.gather(1, mask.shape[1] - count[:, None])
     above, tied = order.flat > cut, order.flat == cut
     hits = (above & mask).sum(1) + (count - above.sum(1)) * (tied & mask).sum(1) / tied.sum(1)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from salcheck import Batch, measure
 from salcheck_plugins.limits import Draws
+from salcheck_plugins.measures.curves import where_divided
 from salcheck_plugins.metrics.correlation import Pearson
 from salcheck_plugins.metrics.topk import Fraction
-from salcheck_plugins.removal.fills import Fill, key_of
+from salcheck_plugins.removal.fills import Fill, baseline_for, key_of
 from salcheck_plugins.removal.responses import remembered_responses
 from salcheck_plugins.removal.units import Patch, Units, units_of
 
@@ -52,15 +53,20 @@ def infidelity(
     sums, falls = _sums_and_falls(maps, batch, units, baseline, draws, fraction)
     # With a negative scale, the opposite of the right map would be perfect too.
     scale = ((sums * falls).sum(1) / sums.square().sum(1)).nan_to_num().clamp(min=0)
-    return (scale[:, None] * sums - falls).square().mean(1)
+    return where_divided((scale[:, None] * sums - falls).square().mean(1), units)
 
 
 @measure(lower_is_better=True, needs_sign=True)
-def completeness(maps: Tensor, batch: Batch, *, baseline: Fill = 0.0) -> Tensor:
+def completeness(maps: Tensor, batch: Batch, *, baseline: Fill = None) -> Tensor:
     """How far the map's sum is from the score's rise over the baseline, as a share of that rise."""
-    units = units_of(batch)
-    rise = _falls(batch, units, baseline, units.used[None])[:, 0]
-    return (units.sums(maps).sum(1) - rise).abs() / rise.abs()
+
+    def score_less_baselines() -> Tensor:
+        with torch.no_grad():
+            scores = batch.score(torch.cat([batch.inputs, baseline_for(batch, baseline)]))
+        return scores[: len(batch)].cpu().double() - scores[len(batch) :].cpu().double()
+
+    rise = batch.once(("rise", key_of(baseline)), score_less_baselines)
+    return (maps.flatten(1).cpu().double().sum(1) - rise).abs() / rise.abs()
 
 
 def _sums_and_falls(
@@ -69,15 +75,13 @@ def _sums_and_falls(
     """Both as `[N, draws]`."""
 
     def draw() -> tuple[Tensor, Tensor]:
-        sizes = (fraction * units.counts.double()).round().clamp(min=1)
-        sets = units.uniform(batch, "subsets", draws).argsort(2).argsort(2) < sizes[:, None]
-        return sets, _falls(batch, units, fill, sets)
+        sizes = (fraction * units.counts.double()).round().clamp(min=1).long().tolist()
+        numbers = units.uniform(batch, "subsets", draws).unbind(1)
+        pairs = zip(numbers, sizes, strict=True)
+        sets = torch.stack([own <= own.kthvalue(size, 1, True).values for own, size in pairs], 1)
+        scores = remembered_responses(batch, units, fill, [torch.zeros_like(sets[0]), *sets]).scores
+        return sets, (scores[:1] - scores[1:]).T
 
     sets, falls = batch.once(("subsets", units.key, key_of(fill), draws, fraction), draw)
     relevance = units.sums(maps)
     return torch.stack([relevance.where(each, 0).sum(1) for each in sets], 1), falls
-
-
-def _falls(batch: Batch, units: Units, fill: Fill, sets: Tensor) -> Tensor:
-    scores = remembered_responses(batch, units, fill, [torch.zeros_like(sets[0]), *sets]).scores
-    return (scores[:1] - scores[1:]).T

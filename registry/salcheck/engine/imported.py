@@ -18,7 +18,8 @@ def imported_plugins(setup: Setup) -> list[Plugin]:
         if label in taken:
             raise SalcheckError(f"{maps.name}: an explainer or control has this name too.")
         check_maps(maps, setup)
-        signed = any((maps.read(rows) < 0).any() for rows in maps.blocks(setup.chunk_rows))
+        blocks = map(maps.read, maps.blocks(setup.chunk_rows))
+        signed = any((block.double() < 0).any() for block in blocks)
         options, traits = {"label": label, "content": maps.hash}, Traits(signed, rows_cycle=True)
         plugins.append(Plugin("imported", label, label, _given, options, traits, maps.name))
     return plugins

@@ -1,7 +1,7 @@
 """Applies measures to maps, and makes those maps again at the inputs that a measure asks for."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from salcheck.data.samples import Samples
-from salcheck.digest import digest
 from salcheck.engine.attributions import view_of
 from salcheck.engine.batch import Batch, attributions
 from salcheck.engine.caches import CallState, ChunkContext, PassCache
@@ -48,6 +47,24 @@ def measured(
     return context.runner.or_plain(call)
 
 
+@dataclass
+class _OtherInputs:
+    """What is known at them: one variant's passes, and the latest subject's attributions."""
+
+    inputs: Tensor
+    start: int
+    cache: PassCache
+    latest: tuple[str, Tensor] | None = None
+
+    def are_those_of(self, samples: Samples) -> bool:
+        return self.start == samples.start and self.inputs.equal(samples.inputs)
+
+    @property
+    def nbytes(self) -> int:
+        held = self.inputs, self.latest, self.cache.shared, list(map(vars, self.cache.passes))
+        return sum(leaf.nbytes for leaf in tree_leaves(held) if isinstance(leaf, Tensor))
+
+
 class Measurer:
     """For the maps of one chunk. `notes` marks the measures that turn out to explain again.
 
@@ -58,8 +75,7 @@ class Measurer:
         self._maps, self._maker, self._guard = maps, maker, guard
         self._context = replace(maps.context, tapes=None)
         self._variant: Variant | None = None
-        self._caches: dict[str, PassCache] = {}
-        self._latest: dict[str, tuple[str, Tensor]] = {}
+        self._known: list[_OtherInputs] = []
         self.notes: dict[str, str] = {}
 
     def measure(self, key: str, maps: Maps, subject: str, view: str, variant: Variant) -> Values:
@@ -77,22 +93,23 @@ class Measurer:
         if subject not in job.explainers and subject not in job.controls:
             raise _NoExplainer
         if variant is not self._variant:
-            self._variant, self._caches, self._latest = variant, {}, {}
-        place = digest(moved.inputs, moved.start)
-        maker, found = self._latest.get(place, (None, None))
-        if maker != subject or found is None:
-            cache = self._caches.get(place) or self._maps.cache_for(
-                variant, job.explainers, job.seed
-            )
+            self._variant, self._known = variant, []
+        known = self._at(moved, variant)
+        if known.latest is None or known.latest[0] != subject:
             context = replace(self._context, once=None)
             with self._guard(subject):
                 samples = self._maker.retargeted(variant, moved)
-                found = attributions(job.plugin(subject), samples, context, cache)[0]
-            if place in self._caches or self._kept_bytes() < KEPT_PASS_BYTES:
-                self._caches[place], self._latest[place] = cache, (subject, found)
-        return view_of(found, view, moved, self._context.channel_axis).clone()
+                found = attributions(job.plugin(subject), samples, context, known.cache)[0]
+            known.latest = subject, found
+        return view_of(known.latest[1], view, moved, self._context.channel_axis).clone()
 
-    def _kept_bytes(self) -> int:
-        caches = self._caches.values()
-        held = self._latest, [(cache.shared, list(map(vars, cache.passes))) for cache in caches]
-        return sum(leaf.nbytes for leaf in tree_leaves(held) if isinstance(leaf, Tensor))
+    def _at(self, moved: Samples, variant: Variant) -> _OtherInputs:
+        for known in self._known:
+            if known.are_those_of(moved):
+                return known
+        job = self._maps.job
+        cache = self._maps.cache_for(variant, job.explainers, job.seed)
+        new = _OtherInputs(moved.inputs.clone(), moved.start, cache)
+        if sum(known.nbytes for known in self._known) < KEPT_PASS_BYTES:
+            self._known.append(new)
+        return new

@@ -1,8 +1,9 @@
-"""For locks of format 1, whose hash of a piece of code covers the modules that its names reach."""
+"""For locks of format 1: plugins' options and hashes of code, as the first release wrote them."""
 
 import inspect
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,10 +12,53 @@ from typing import Any
 
 from torch import nn
 
+from salcheck.registry.options import parameters
+from salcheck.registry.plugin import Plugin, plain
 from salcheck.sources import file_of, files_hash, is_own
+
+_CURVES = ("deletion", "insertion")
+_OPTIONS = {
+    "captum": "method layer arguments",
+    "deeplift": "baseline",
+    "expected_gradients": "samples background local_smoothing layer statistic",
+    "integrated_gradients": "steps baseline multiply_by_inputs",
+    "occlusion": "window stride baseline",
+    "shap_gradient": "samples background local_smoothing",
+    "gaussian": "width",
+    "topk": "k fraction",
+    "mask_iou": "fraction",
+    **dict.fromkeys(("gradcam", "guided_gradcam"), "layer"),
+    **dict.fromkeys(("smoothgrad", "vargrad"), "explainer samples noise"),
+    **dict.fromkeys(("bottom_up", "cascading", "full", "independent"), "weights statistics"),
+    **dict.fromkeys(_CURVES, "steps baseline"),
+}
+
+
+def options_of(plugin: Plugin, is_table: Callable[[], bool]) -> dict[str, Any]:
+    """A built-in's later options count only if they are set, and a baseline is what it comes to."""
+    built_in, options = plugin.package == "salcheck", dict[str, Any]()
+    for name, parameter in parameters(plugin.target).items():
+        value = plugin.options[name]
+        if built_in and name not in _OPTIONS.get(plugin.name, "").split():
+            if plain(value) == plain(parameter.default):
+                continue
+        elif built_in and name == "baseline" and value is None:
+            value = "mean" if plugin.name in _CURVES and is_table() else 0.0
+        elif isinstance(value, Plugin):
+            value = {"name": value.name, **options_of(value, is_table)}
+        options[name] = plain(value)
+    return options
+
+
+def label_of(plugin: Plugin) -> str:
+    """Where one plugin is listed twice, its label shows the options that differ."""
+    if plugin.package != "salcheck":
+        return plugin.label
+    return re.sub(r"(\bbaseline=|'baseline': )None", r"\g<1>0.0", plugin.label)
 
 
 def code_hash(target: Any) -> str:
+    """It covers the modules that the code's names reach."""
     modules: set[ModuleType | None] = set()
     seen, stack = {}, [target]
     while stack:

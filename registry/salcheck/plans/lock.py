@@ -37,9 +37,11 @@ class Lock(BaseModel):
     def when(self) -> str:
         return f"{self.locked.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
-    def deviations(self, checked: CheckedPlan, taken: Snapshot, trainers: Trainers) -> list[str]:
+    def deviations(
+        self, checked: CheckedPlan, taken: Snapshot, trainers: Trainers, unsealed: bool = False
+    ) -> list[str]:
         if self.format != FORMAT:
-            taken = snapshot(checked, self.format)
+            taken = snapshot(checked, self.format, unsealed)
         lines = []
         for part, now in taken.items():
             then = self.snapshot.get(part, {})

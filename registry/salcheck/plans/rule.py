@@ -1,6 +1,7 @@
 """A decision rule met with its suite: the cell that it names, and that cell's value."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,8 @@ def completed(rule: Rule, file: SuiteFile) -> Rule:
     plugins = {key[:-1]: listed for key, listed in plugins_of(file).items()}
     known = {kind: [plugin.label for plugin in listed] for kind, listed in plugins.items()}
     known["view"] = list(file.keys.views)
+    if rule.measure and not rule.randomization and not file.keys.ablation:
+        known["explainer"] += file.keys.maps
     needed = ["explainer"] if rule.measure else ["explainer", "randomization", "metric"]
     found = {}
     for kind in (kind for kind in _CELL if kind in known):
@@ -46,26 +49,33 @@ def completed(rule: Rule, file: SuiteFile) -> Rule:
                 f"plan.rule.{kind}: the suite has no {name!r}. {suggest(name, labels)}"
             )
     rule = rule.model_copy(update=found)
-    explainer = plugins["explainer"][known["explainer"].index(str(rule.explainer))]
-    if rule.view == "signed" and not explainer.traits.signed:
+    for explainer in _only(plugins["explainer"], rule.explainer):
+        _check_view(rule, explainer.traits.signed, plugins["measure"])
+    return rule
+
+
+def _check_view(rule: Rule, is_signed: bool, measures: Sequence[Plugin]) -> None:
+    if rule.view == "signed" and not is_signed:
         raise SalcheckError(
             f'plan.rule.view: the maps of {rule.explainer} are never negative. Use "magnitude".'
         )
-    return rule
+    needs_sign = any(each.traits.needs_sign for each in _only(measures, rule.measure))
+    if rule.view == "magnitude" and is_signed and needs_sign:
+        raise SalcheckError(f'plan.rule.view: {rule.measure} needs the sign. Use "signed".')
+
+
+def _only(plugins: Sequence[Plugin], label: str | None) -> Plugins:
+    return tuple(plugin for plugin in plugins if plugin.label == label)
 
 
 def narrowed(suite: Experiment, rule: Rule) -> Experiment:
     """The part of a suite that the rule reads. A signed verdict looks at all metrics."""
-
-    def only(plugins: Plugins, label: str | None) -> Plugins:
-        return tuple(plugin for plugin in plugins if plugin.label == label)
-
     return replace(
         suite,
-        explainers=only(suite.explainers, rule.explainer),
-        randomizations=only(suite.randomizations, rule.randomization),
-        measures=only(suite.measures, rule.measure),
-        maps={},
+        explainers=_only(suite.explainers, rule.explainer),
+        randomizations=_only(suite.randomizations, rule.randomization),
+        measures=_only(suite.measures, rule.measure),
+        maps={label: maps for label, maps in suite.maps.items() if label == rule.explainer},
         settings=suite.settings.model_copy(
             update={"require": [], "pictures": 0, "keep_maps": "none"}
         ),
@@ -83,6 +93,14 @@ def check_cell(suite: Experiment, rule: Rule) -> None:
         raise SalcheckError(
             f"plan.rule.stage: there is no stage {rule.stage!r}. {suggest(rule.stage, stages)}"
         )
+    is_costly = any(each.traits.costly for each in _only(suite.measures, rule.measure))
+    if is_costly and rule.stage not in (None, *stages[-1:]):
+        raise SalcheckError(
+            f"plan.rule.stage: {rule.measure} is costly, so it is taken only at the last stage,"
+            f" {stages[-1]!r}. Name that one, or none."
+        )
+    for maps in seen["suite"]["maps"]:
+        _check_view(rule, maps["signed"], suite.measures)
 
 
 def cell_of(rule: Rule) -> dict[str, str]:

@@ -38,7 +38,9 @@ def run_planned(file: SuiteFile, executor: Executor | None) -> Result:
     checked, suite = check_plan(file), file.suite()
     check_cell(suite, checked.rule)
     taken = snapshot(checked)
-    deviations = lock.deviations(checked, taken, trainer_of_suite(file)) if lock else []
+    deviations = (
+        lock.deviations(checked, taken, trainer_of_suite(file), unsealed=True) if lock else []
+    )
     earlier = _earlier_work(file.out) if file.out else []  # Read before --overwrite removes it.
 
     def deadline() -> float:

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from salcheck.data.dataset import Data
 from salcheck.digest import digest
+from salcheck.engine.setup import Setup
 from salcheck.errors import located
 from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.importing import import_object
@@ -19,6 +20,7 @@ from salcheck.plans.checked import CheckedPlan
 from salcheck.plans.rule import plugins_of
 from salcheck.plans.splits import file_hash
 from salcheck.privacy import public
+from salcheck.registry.plugin import plain
 from salcheck.saving import checksum
 from salcheck.sources import code_of, file_of, files_hash, is_own, source_hash
 
@@ -29,8 +31,12 @@ FORMAT: Final = 2
 FREE_KEYS = {"device", "batch_size", "out", "overwrite", "progress", "keep_maps"}
 
 
-def snapshot(checked: CheckedPlan, lock_format: int = FORMAT) -> Snapshot:
-    """A lock of format 1 is compared with a snapshot of just what that format recorded."""
+def snapshot(checked: CheckedPlan, lock_format: int = FORMAT, unsealed: bool = False) -> Snapshot:
+    """A lock of format 1 is compared with a snapshot of just what that format recorded.
+
+    A default that has changed for tables shows only where the samples may be read: in a run, which
+    has them `unsealed`, or if they are no test split.
+    """
     file, planned = checked.file, {"plan", "ablation"}
     first = lock_format == 1
     code_hash = first_format.code_hash if first else source_hash
@@ -38,12 +44,18 @@ def snapshot(checked: CheckedPlan, lock_format: int = FORMAT) -> Snapshot:
     def written(**which: Any) -> dict[str, Any]:
         return flattened(file.keys.model_dump(mode="json", exclude_defaults=True, **which))
 
+    def is_table() -> bool:
+        if checked.sealed and not checked.arms and not unsealed:
+            return False
+        return Setup(checked.arms.get("baseline", file).suite()).runner.anatomy.is_table
+
     suite, code = written(exclude={*FREE_KEYS, *planned, *DEFAULT_PLUGINS}), {}
     for key, plugins in plugins_of(file).items():
-        suite[key] = [plugin.label for plugin in plugins]
-        for plugin in plugins:
-            own = {"name": plugin.name, "repeats": plugin.repeats, **plugin.record()["options"]}
-            suite |= flattened(own, f"{key}[{plugin.label}].")
+        suite[key] = [first_format.label_of(p) if first else p.label for p in plugins]
+        for plugin, label in zip(plugins, suite[key], strict=True):
+            options = first_format.options_of(plugin, is_table) if first else plain(plugin.options)
+            own = {"name": plugin.name, "repeats": plugin.repeats, **options}
+            suite |= flattened(own, f"{key}[{label}].")
             if not first:
                 versions = (f"{p.package} {p.version}" for p in plugin.with_inner() if p.package)
                 suite[f"{key}[{plugin.label}] is from"] = ", ".join(dict.fromkeys(versions))

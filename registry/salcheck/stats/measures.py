@@ -38,7 +38,7 @@ def measures(run: Computed) -> pd.DataFrame:
 
 def sample_measures(run: Computed) -> pd.DataFrame:
     blocks: dict[tuple[str, ...], dict[int, Values]] = {}
-    for subject, view, measure, _ in _trained(run):
+    for subject, view, measure, _ in _distinct(run):
         for *where, repeat, comparison in run.sets_of_maps(subject):
             if (values := run.values[comparison].get((view, measure.key))) is not None:
                 blocks.setdefault((subject.label, view, measure.label, *where), {})[repeat] = values
@@ -49,7 +49,7 @@ def sample_measures(run: Computed) -> pd.DataFrame:
 
 def differences(run: Computed) -> pd.DataFrame:
     """Between each two rows of trained maps, unless both are controls."""
-    rows, trained = [], list(_trained(run))
+    rows, trained = [], list(_distinct(run))
     for measure in run.measures:
         own = [(subject, view, v) for subject, view, each, v in trained if each is measure]
         pairs = [(a, b) for a, b in combinations(own, 2) if a[0] not in run.controls]
@@ -66,6 +66,13 @@ def _trained(run: Computed) -> Iterator[tuple[Named, str, Named, Values]]:
         for view, measure in product(run.shown_views(subject), run.measures):
             if (values := run.trained(subject.key).get((view, measure.key))) is not None:
                 yield subject, view, measure, values
+
+
+def _distinct(run: Computed) -> Iterator[tuple[Named, str, Named, Values]]:
+    """Without the controls that are listed as explainers too, since these tables have no kind."""
+    labels = {subject.label for subject in run.explainers}
+    twice = [control for control in run.controls if control.label in labels]
+    return (row for row in _trained(run) if row[0] not in twice)
 
 
 def _contrasts(
