@@ -6,7 +6,6 @@ python benchmarks/measures.py [--rounds N] [--photos N] [--subsets N] [--draws N
 import argparse
 import statistics
 import warnings
-from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -19,10 +18,12 @@ from memory import measured
 from workloads import resnet_and_photos
 
 STEPS, FRACTION, NOISE = 8, 0.2, 0.02
+# At this layer HiResCAM is the same map as Grad-CAM, so salcheck draws their curves once.
 CAMS = ["gradcam", "gradcam_pp", "hirescam", "layercam"]
 EXPLAINERS = ["gradient", "input_x_gradient", *CAMS]
-# The curves differ where a CAM's zeros are tied, and the instabilities by their random draws.
-# Subsets are random too, and Quantus's are made of single values, so those are not compared.
+# Their zeros are tied, and Quantus takes ties in another order, so their curves are not compared.
+TIED = ["gradcam", "hirescam"]
+# Instabilities differ by their random draws. Quantus's subsets are made of single values.
 TOLERANCES = {"deletion": 0.02, "insertion": 0.02, "gini": 1e-3, "mean": 0.1, "max": 0.1}
 
 
@@ -117,29 +118,16 @@ def with_quantus(model, inputs, targets, subsets, draws):
 
 
 def largest_gaps(ours, theirs):
-    """Instabilities are compared by their ratio, after the mean over the photos."""
+    """Instabilities are compared by their ratio, after the mean over explainers and photos."""
     gaps = {}
     for measure in TOLERANCES:
-        a, b = (np.array([side[name, measure] for name in EXPLAINERS]) for side in (ours, theirs))
+        is_curve = measure in ("deletion", "insertion")
+        names = [name for name in EXPLAINERS if not (is_curve and name in TIED)]
+        a, b = (np.array([side[name, measure] for name in names]) for side in (ours, theirs))
         is_relative = measure in ("mean", "max")
         gaps[measure] = np.abs(np.log(a.mean() / b.mean()) if is_relative else a - b).max()
         assert gaps[measure] <= TOLERANCES[measure], (measure, a, b)
     return gaps
-
-
-def rows_through(side, model, *work):
-    """How many rows reach the head, and how many a gradient is carried back to the stem for."""
-    rows = Counter()
-
-    def note(module, inputs, output):
-        if getattr(module, "out_features", 0) == 1000:
-            rows["forward"] += len(output)
-        elif isinstance(module, torch.nn.Conv2d) and output.shape[1:] == (64, 56, 56):
-            rows["convolutions"] += len(output) * inputs[0].requires_grad
-
-    with torch.nn.modules.module.register_module_forward_hook(note):
-        side(model, *work)
-    return f"{rows['forward']} ({rows['convolutions'] // 4})"
 
 
 if __name__ == "__main__":
@@ -148,7 +136,6 @@ if __name__ == "__main__":
     parser.add_argument("--photos", type=int, default=4)
     parser.add_argument("--subsets", type=int, default=50)
     parser.add_argument("--draws", type=int, default=10)
-    parser.add_argument("--count", action="store_true", help="count passes, and time nothing")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     model, photos = resnet_and_photos()
@@ -156,10 +143,8 @@ if __name__ == "__main__":
     with torch.no_grad():
         work = model, inputs, model(inputs).argmax(1), arguments.subsets, arguments.draws
     sides = {"salcheck": with_salcheck, "Quantus": with_quantus}
-    if arguments.count:
-        for name, side in sides.items():
-            print(f"{name}: rows forward (and backward) {rows_through(side, *work)}")
-        raise SystemExit
+    for side in sides.values():  # Imports and first calls are not timed.
+        side(model, F.interpolate(inputs, 64), work[2], 3, 1)
     seconds, values = {name: [] for name in sides}, {}
     for _ in range(arguments.rounds):
         for name, side in sides.items():

@@ -29,11 +29,6 @@ def measured(model=None, inputs=None, targets=None, **settings):
     return result.sample_measures
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_measure_passes_the_checks(name):
-    salcheck.check("measure", name, **FEW.get(name, {}))
-
-
 @pytest.mark.parametrize("family", ["mlp", "conv1d", "conv2d", "conv3d"])
 def test_values_depend_on_neither_batch_size_nor_workers(family):
     model, inputs = zoo.family(family)
@@ -66,7 +61,8 @@ def test_values_depend_on_neither_the_length_nor_the_content_of_padding():
             measures=ALL + curves,
         )  # fmt: skip
 
-    assert (short := padded(0, 0))["value"].notna().mean() > 0.9
+    short = padded(0, 0)
+    assert short["value"].notna().mean() > 0.9
     pd.testing.assert_frame_equal(padded(9, 50), short, atol=1e-9)
 
 
@@ -79,6 +75,8 @@ def test_measures_follow_the_score_of_every_task(task, make, score):
     options = {"name": "completeness", "baseline": PICTURES[0] * 0.999}
     found = salcheck.evaluate(options, maps / 1000, model, PICTURES, task=task)
     assert found[0] < 0.05
+    table = measured(model, PICTURES[:2], task=task, masks=PICTURES[:2, 0] > 0)
+    assert set(table.dropna()["measure"]) == set(NAMES)
 
 
 def counting(m, x):

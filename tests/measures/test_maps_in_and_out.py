@@ -46,7 +46,7 @@ def test_a_run_with_no_randomization_measures_and_gives_no_verdict(tmp_path):
 
 
 def test_a_run_with_nothing_to_do_is_refused():
-    with pytest.raises(SalcheckError, match="randomizations: the list is empty.*or a measure"):
+    with pytest.raises(SalcheckError, match=r"randomizations: the list is empty.*or a measure"):
         zoo.run(randomizations=[])
 
 
@@ -105,7 +105,7 @@ def test_a_suite_file_takes_the_maps_of_its_chosen_samples(tmp_path):
     expected = salcheck.evaluate("gini", GRADIENT, zoo.cnn(), IMAGES)[rows["sample"].tolist()]
     np.testing.assert_allclose(rows["value"], expected, atol=1e-6)
     np.save(tmp_path / "m.npy", GRADIENT[:3].numpy())
-    with pytest.raises(SalcheckError, match="holds 3 maps. Give one for each of the 6"):
+    with pytest.raises(SalcheckError, match=r"holds 3 maps. Give one for each of the 6"):
         salcheck.run_suite(tmp_path / "s.toml")
 
 
@@ -117,7 +117,7 @@ def test_kept_maps_are_those_of_the_trained_and_the_randomized_models(tmp_path):
     name, model = salcheck.randomize("cascading", zoo.cnn(), IMAGES, repeat=1)[1]
     expected = zoo.gradient_of(model, IMAGES, TARGETS)[:, 0].abs()
     torch.testing.assert_close(result.maps("gradient", stage=name, repeat=1), expected)
-    with pytest.raises(SalcheckError, match="the stage 'conv3'. Did you mean"):
+    with pytest.raises(SalcheckError, match=r"the stage 'conv3'. Did you mean"):
         result.maps("gradient", stage="conv3")
 
 

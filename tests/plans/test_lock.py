@@ -177,7 +177,7 @@ def on_a_measure(measure, rule):
 
 def test_a_rule_on_a_measure_is_refused_where_that_is_not_taken(suite):
     at = 'explainer = "gradient", randomization = "cascading", stage = '
-    with pytest.raises(salcheck.SalcheckError, match="only at the last stage, 'body.0'"):
+    with pytest.raises(salcheck.SalcheckError, match=r"only at the last stage, 'body.0'"):
         lock(suite(*on_a_measure("faithfulness", at + '"body.2"')))
     assert plan_of(suite(*on_a_measure("faithfulness", at + '"body.0"')))["value"] is not None
     with pytest.raises(salcheck.SalcheckError, match="completeness needs the sign"):
