@@ -39,18 +39,20 @@ def test_markdown_renders_labels_as_they_were_written():
 
 def test_markdown_and_latex_hold_the_matrix():
     result = examples.ordinary()
-    assert "| sobel | magnitude | 1.00 unchanged | 1.00 unchanged |" in result.to_markdown()
-    assert r"sobel & magnitude & 1.00 unchanged & 1.00 unchanged \\" in result.to_latex()
-    assert result.to_latex().count(r"\begin{tabular}{llll}") == 2
-    assert result.to_latex("full").count(r"\begin{tabular}") == 1
+    cell = "1.00 unchanged [1.00, 1.00]"
+    assert f"| sobel | magnitude | {cell} | {cell} |" in result.to_markdown()
+    assert r"sobel & 1.00 unchanged & 1.00 unchanged \\" in result.to_latex()
+    # Two matrices, the trained maps' measures, and those after each randomization.
+    assert result.to_latex().count(r"\begin{tabular}") == 5
+    assert result.to_latex("full").count(r"\begin{tabular}") == 3
     with pytest.raises(SalcheckError, match="Did you mean 'full'"):
         result.to_markdown("ful")
 
 
 def test_latex_escapes_labels():
     latex = examples.hostile().to_latex()
-    assert r"\$x\_1\textasciicircum{}\$ \& 100\% \{\#\textasciitilde{}\} & magnitude" in latex
-    assert r"{[}red{]}a\textbackslash{}b{[}/{]} {*}c{*} & magnitude" in latex
+    assert r"\$x\_1\textasciicircum{}\$ \& 100\% \{\#\textasciitilde{}\} & " in latex
+    assert r"{[}red{]}a\textbackslash{}b{[}/{]} {*}c{*} & " in latex
 
 
 def test_a_spreadsheet_finds_no_formula():

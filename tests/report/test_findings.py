@@ -76,7 +76,8 @@ def test_reseeded_gets_no_verdict_and_never_leads():
 def test_measures_under_labels_start_from_the_twin():
     result = examples.retrained("reseeded", "labels")
     twin = result.measures.query("randomization == 'labels'")["trained"].iloc[0]
-    assert f"{twin:.2f} (twin)" in repr(result)
+    assert f"twin {twin:.2f}" in repr(result)
+    assert "change from the twin's map" in " ".join(repr(result).split())
 
 
 @pytest.mark.parametrize("example", [examples.ordinary, examples.hostile, examples.nothing])

@@ -28,7 +28,7 @@ def painter(*shape, channel_axis=None, names=None, **options):
 def test_sections_come_in_reading_order():
     text = Page(as_page(examples.ordinary())).text
     marks = "Findings under cascading", "cannot prove", "Comparison matrix", "The maps, stage"
-    marks += "Similarity against", "Agreement between", "Measures before", "no luck", "How this was"
+    marks += "Similarity against", "Measures after", "Agreement between", "no luck", "How this was"
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places)
 

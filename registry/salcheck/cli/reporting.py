@@ -28,7 +28,7 @@ def report(
         bool, Option("--no-pictures", help="Leave your inputs and their maps out.")
     ] = False,
 ) -> None:
-    """Write a result's report.html again, and its matrix as Markdown and LaTeX."""
+    """Write a result's report.html again, and its tables as Markdown and LaTeX."""
     try:
         if (folder / "decision.json").is_file() and not (folder / "run.json").exists():
             if figures:
@@ -64,7 +64,7 @@ def _report_run(folder: Path, figures: FigureFormat | None, no_pictures: bool) -
     if no_pictures and had_pictures:
         print("They remain in pictures.parquet, and in any cascade figure written earlier.")
     drawn = f", and {len(files) - 2} figures" if figures else ""
-    print(f"In {printable(folder / FIGURES)}: the matrix as Markdown and LaTeX{drawn}.")
+    print(f"In {printable(folder / FIGURES)}: the tables, as matrix.md and matrix.tex{drawn}.")
 
 
 def _report_ablation(folder: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from salcheck.report.facts import sample_title
+from salcheck.report.facts import imported, sample_title
 from salcheck.report.tables import RunTables, grouped, records
 
 
@@ -23,7 +23,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Cascade:
-    """One sample under one randomization and view: explainers down, stages across."""
+    """One sample under one randomization and view: explainers down, stages across.
+
+    Without a randomization, it has one row: the trained maps, explainers across.
+    """
 
     randomization: str
     view: str
@@ -38,27 +41,32 @@ class Cascade:
 
 
 def all_cascades(result: RunTables) -> list[Cascade]:
-    if result.summary.empty:
-        return []
-    metric, found = result.summary["metric"].iloc[0], []
+    metric, found = next(iter(result.summary["metric"]), ""), []
     where = "explainer", "view", "randomization", "stage"
     cells = grouped(records(result.summary[result.summary["metric"] == metric]), *where)
     for (sample, target), pictures in grouped(records(result.pictures), "sample", "target").items():
         kinds = grouped(pictures, "kind")
         region = kinds["region"][0].image if "region" in kinds else None
-        trained = grouped(kinds.get("trained", ()), "explainer", "view")
+        own = kinds.get("trained", [])
+        trained = grouped(own, "explainer", "view")
         staged = [p for p in pictures if (p.explainer, p.view, p.randomization, p.stage) in cells]
-        for (randomization, view), shown in grouped(staged, "randomization", "view").items():
-            rows = {}
-            for explainer, row in grouped(shown, "explainer").items():
+        fixed = [p for p in own if staged and p.explainer in imported(result.run)]
+        panels = grouped(staged or own, "randomization", "view")
+        for (randomization, view), shown in panels.items():
+            columns, rows = [p.explainer for p in shown], {}
+            for explainer, row in grouped(shown if staged else (), "explainer").items():
                 columns = ["trained", *("twin" if p.kind == "twin" else p.stage for p in row)]
                 rows[explainer] = [Tile(trained[explainer, view][0].image)]
                 for p in row:
                     cell = cells[explainer, view, randomization, p.stage][0]
                     rows[explainer].append(Tile(p.image, None if p.kind == "twin" else cell))
+            rows = rows or {"trained": [Tile(p.image) for p in shown]}
             controls = {
                 label: Tile(max(views, key=lambda p: p.view == view).image)
                 for label, views in grouped(kinds.get("control", ()), "explainer").items()
+            }
+            controls |= {
+                f"{p.explainer} (imported)": Tile(p.image) for p in fixed if p.view == view
             }
             names = randomization, view, sample, sample_title(result.run, sample, target), metric
             found.append(Cascade(*names, kinds["input"][0].image, region, controls, columns, rows))

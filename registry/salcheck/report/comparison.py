@@ -13,7 +13,7 @@ from salcheck.report.findings import CAVEAT
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.terminal import verdict_cell
 from salcheck.report.text import bullets, listing, plain, section, table
-from salcheck.report.wording import counted, joined, with_interval
+from salcheck.report.wording import counted, joined, number, places_for, with_interval
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 # Less than this does not show in two decimals. Rounding must not move an interval of no width.
@@ -26,7 +26,7 @@ SECTIONS = {
 }
 
 
-def changes(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+def changes(first: pd.DataFrame, second: pd.DataFrame, least: float = LEAST_MOVE) -> pd.DataFrame:
     """For the cells of both summaries: the change in `retained`, its interval, and a status."""
     a, b = (
         summary.set_index(CELL)[["retained", "retained_low", "retained_high", "verdict"]]
@@ -38,8 +38,9 @@ def changes(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     # The arms of two independent intervals add as variances do (Newcombe's method).
     low = change - np.hypot(b["retained"] - b["retained_low"], a["retained_high"] - a["retained"])
     high = change + np.hypot(b["retained_high"] - b["retained"], a["retained"] - a["retained_low"])
+    differ = ~np.isclose(a["retained"], b["retained"], rtol=1e-4, atol=0)
     tests = {
-        "moved": ((low > 0) | (high < 0)) & (change.abs() >= LEAST_MOVE),
+        "moved": ((low > 0) | (high < 0)) & (change.abs() >= least) & differ,
         "defined": a["retained"].isna() != b["retained"].isna(),
         "verdict": a["verdict"] != b["verdict"],
     }
@@ -73,9 +74,11 @@ def parts(first: RunTables, second: RunTables) -> Iterator[RenderableType]:
         if alone := [c for c in records(result.summary) if attrgetter(*CELL)(c) not in known]:
             title = f"Only in the {name} run: {counted(len(alone), 'cell')}"
             yield from section(title, bullets(_places(alone)))
-    yield ""
+    measured = list(_measures(first, second))
+    yield from (*measured, "")
     if not shared:
-        yield plain("The runs have no cell in common.", "bold")
+        if not measured:
+            yield plain("The runs have no cell in common, and no measure.", "bold")
         return
     moved, others = len(by_status.get("moved", ())), sum(c.was != c.now for c in shared)
     yield plain(
@@ -87,6 +90,27 @@ def parts(first: RunTables, second: RunTables) -> Iterator[RenderableType]:
         yield plain("Each cell is tested alone, so up to one in twenty can move by chance.")
     if others or moved:
         yield plain(CAVEAT, "italic")
+
+
+def _measures(first: RunTables, second: RunTables) -> Iterator[RenderableType]:
+    """Those of the trained maps, set against each other as cells are."""
+    names = {"measure": "metric", "mean": "retained"}
+    names |= {"ci_low": "retained_low", "ci_high": "retained_high"}
+    a, b = (
+        result.measures.query("randomization == 'none'").rename(columns=names).assign(verdict="")
+        for result in (first, second)
+    )
+    if a.empty or b.empty or not (shared := records(changes(a, b, least=0))):
+        return
+    rows = []
+    for cell in (cell for cell in shared if cell.status != "same"):
+        places = places_for([cell.before, cell.after])
+        figures = number(cell.before, places), number(cell.after, places)
+        change = with_interval(cell.change, cell.low, cell.high, places)
+        rows.append([cell.explainer, cell.view, cell.metric, *figures, change])
+    title = f"{len(rows)} of {counted(len(shared), 'shared measure')} of the trained maps moved."
+    headings = "explainer", "view", "measure", "first", "second", "change"
+    yield from section(title, *([table(headings, rows)] if rows else []))
 
 
 def _row(cell: Any) -> list[Any]:
@@ -115,7 +139,7 @@ def _differences(first: RunTables, second: RunTables) -> Iterator[str]:
             yield f"{key}: {a['suite'][key]}, then {b['suite'][key]}"
     if task_of(a)["name"] == task_of(b)["name"]:
         yield from _other_options(task_of(a), task_of(b))
-    for kind in ("explainers", "randomizations", "metrics"):
+    for kind in ("explainers", "randomizations", "metrics", "measures"):
         earlier = {plugin["label"]: plugin for plugin in a["suite"][kind]}
         for plugin in b["suite"][kind]:
             yield from _other_options(earlier.get(plugin["label"], plugin), plugin)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from salcheck.report.cascade import all_cascades
 from salcheck.report.figures import plot_cascade, plot_curves, plot_matrix
 from salcheck.report.matrix import matrices
 from salcheck.report.tables import RunTables
@@ -22,6 +23,8 @@ def figure_files(result: RunTables, suffix: str) -> Iterator[tuple[str, bytes]]:
 
 def _figures(result: RunTables) -> Iterator[tuple[str, Figure]]:
     taken = set[str]()
+    for view in dict.fromkeys(c.view for c in all_cascades(result) if not c.randomization):
+        yield f"maps-{view}", plot_cascade(result, None, view, sample=None)
     for matrix in matrices(result):
         label = matrix.randomization
         name = re.sub(r"[^a-z0-9]+", "_", label.lower())[:40].strip("_") or "unnamed"

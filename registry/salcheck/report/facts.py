@@ -22,6 +22,11 @@ def task_of(run: Run) -> dict[str, Any]:
     return dict(run.get("task", _FIRST_TASK))
 
 
+def imported(run: Run) -> list[str]:
+    """The labels of the maps that were made elsewhere."""
+    return [maps["label"] for maps in run["suite"].get("maps", ())]
+
+
 def headline(run: Run) -> str:
     data = run["data"]
     text = f"{run['model']['class']} ({task_of(run)['label']})"

@@ -14,7 +14,7 @@ from PIL import Image
 from salcheck.errors import SalcheckError
 from salcheck.report import colours, curves
 from salcheck.report.cascade import Cascade, all_cascades
-from salcheck.report.findings import CAVEAT, NOTHING
+from salcheck.report.findings import CAVEAT, without_verdicts
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.tables import RunTables, chosen
 from salcheck.report.tiles import Painter
@@ -89,7 +89,9 @@ def plot_curves(
 def plot_cascade(
     result: RunTables, randomization: str | None, view: str | None, sample: int | None
 ) -> Figure:
-    label = _under(result, randomization).randomization
+    is_plain = randomization is None and result.summary.empty
+    is_plain &= result.pictures.empty or bool(all_cascades(result))
+    label = "" if is_plain else _under(result, randomization).randomization
     if result.pictures.empty:
         raise SalcheckError("this result holds no pictures. Run it with `pictures` of 1 or more.")
     cascades = chosen(chosen(all_cascades(result), "randomization", label), "view", view)
@@ -141,8 +143,9 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
             if shown.cell:
                 at = column * across + width / 2, y + height + 0.03
                 axes.text(*at, number(shown.cell.retained), ha="center", va="top", size=7)
-    title = f"{cascade.randomization}, {cascade.view} maps of {cascade.title}"
+    title = f"{cascade.randomization or 'trained'}, {cascade.view} maps of {cascade.title}"
     note = f"Numbers: the share retained by {cascade.metric}, over all samples and repeats."
+    note *= bool(cascade.randomization)
     axes.text(0.1 - left, -0.12, shortened(title, int(12 * (left + right))), size=10)
     axes.text(0.1 - left, bottom - 0.1, f"{region_note}\n{printable(note)}".strip(), size=7)
     axes.set(xlim=(-left, right), ylim=(bottom, -0.3))
@@ -165,7 +168,7 @@ def _draw_curve(axes: Axes, curve: curves.Curve, legend: dict[str, str]) -> None
 
 def _under(result: RunTables, randomization: str | None) -> Matrix:
     if not (found := matrices(result)):
-        raise SalcheckError(f"there is nothing to plot. {NOTHING}")
+        raise SalcheckError(f"there is nothing to plot. {without_verdicts(result)}")
     matrix: Matrix = chosen(found, "randomization", randomization)[0]
     return matrix
 

@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+from salcheck.report import facts, measures
 from salcheck.report.matrix import Matrix
 from salcheck.report.tables import RunTables, grouped, records
-from salcheck.report.wording import joined, number
+from salcheck.report.wording import counted, joined, number
 from salcheck.stats.verdicts import FAILING, WORST_FIRST, joint_verdict
 
 CAVEAT = (
     "This check can refute an explainer. It cannot prove one faithful, and what it finds holds"
     " only for this model, these samples and these metrics."
+)
+MEASURES_CAVEAT = (
+    "What this run finds holds only for this model, these samples and these measures. A good score"
+    " does not show that a map depends on the model: a randomization checks that."
 )
 PREMISE = "A map that explains a model must change when the model is randomized."
 RETAINED = (
@@ -42,6 +47,32 @@ VERBS = {
 }
 
 
+def answer(result: RunTables, matrices: list[Matrix]) -> list[str]:
+    """What a report opens with: one sentence, then how to take it."""
+    if not matrices:
+        return [without_verdicts(result), *map(_about_best, measures.all_measures(result)[:1])]
+    return []
+
+
+def without_verdicts(result: RunTables) -> str:
+    """What a run that has no matrix is."""
+    suite = result.run["suite"]
+    lost = {p.plugin for p in records(result.problems) if p.kind == "explainer"}
+    own = [plugin["label"] for plugin in suite["explainers"] if plugin["label"] not in lost]
+    if not (labels := own + facts.imported(result.run)):
+        return NOTHING
+    tables = {"measures": result.measures, "compares": result.agreement, "keeps": result.map_files}
+    verbs = [verb for verb, table in tables.items() if not table.empty] or ["makes"]
+    text = f"This run {joined(verbs)} the maps of {_some(labels)} on the trained model"
+    if suite["explainers"] and suite["randomizations"]:
+        return f"{text}; its randomization check was skipped or failed."
+    return f"{text}, with no randomization."
+
+
+def caveat(result: RunTables) -> str:
+    return MEASURES_CAVEAT if result.summary.empty and not result.measures.empty else CAVEAT
+
+
 def plan(run: dict[str, Any]) -> dict[str, list[str]]:
     """The parts of the run's plan, if it had one, each as its lines."""
     written = run.get("plan") or {}
@@ -52,7 +83,7 @@ def plan(run: dict[str, Any]) -> dict[str, list[str]]:
 
 def glossary(result: RunTables) -> dict[str, str]:
     """The verdicts and views that occur in this result."""
-    used = {*result.summary["verdict"], *result.summary["view"]}
+    used = {*result.summary["verdict"], *result.summary["view"], *result.measures["view"]}
     return {
         word: text.format_map(result.run["suite"])
         for word, text in MEANINGS.items()
@@ -82,6 +113,8 @@ def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[st
         else:
             excuse = excuses.get(label, "no view, metric or randomization applied")
             findings[label] = [f"Not checked: {excuse}."]
+    for label in facts.imported(result.run):
+        findings[label] = ["No verdict: maps made elsewhere cannot follow a randomized model."]
     return findings
 
 
@@ -106,21 +139,39 @@ def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
             f" {least.other} agree least: Kendall's tau is {least.tau:z.2f}, where 1 is the same"
             " order."
         )
-    for stage in result.run["stages"]:
+    stages = result.run["stages"] if result.run["suite"]["explainers"] else []
+    for stage in stages:
         fits = [m for m in stage["training"] if "training_accuracy" in m or "training_r2" in m]
         for who, is_twin in (("the twin", True), ("the retrained models", False)):
             if reached := _performance([m for m in fits if (m["model"] == "twin") == is_twin]):
                 lines.append(f"Under {stage['randomization']}, {who} reached {joined(reached)}.")
-    if again := [s["stage"] for s in result.run["stages"] if s["statistics"] == "reestimate"]:
+    if again := [s["stage"] for s in stages if s["statistics"] == "reestimate"]:
         lines.append(
             f"Batch-norm statistics were estimated again at {joined(dict.fromkeys(again))}."
         )
-    if rescaled := [stage["stage"] for stage in result.run["stages"] if stage.get("rescaled")]:
+    if rescaled := [stage["stage"] for stage in stages if stage.get("rescaled")]:
         lines.append(
             f"At {joined(dict.fromkeys(rescaled))}, the redrawn layers were scaled up so that the"
             " input still reaches the output."
         )
     return lines
+
+
+def _some(labels: list[str]) -> str:
+    return joined(labels) if len(labels) < 5 else counted(len(labels), "explainer")
+
+
+def _about_best(measure: measures.Measure) -> str:
+    if (best := measure.best) is None:
+        return f"No explainer's map has a value by {measure.label}."
+    marks = {key: mark for key, mark in measure.marks.items() if key != (best.explainer, best.view)}
+    value = number(best.mean, measure.places)
+    text = f"The best mean by {measure.label} is {value}, for {best.explainer}'s {best.view} map"
+    if ties := list(marks.values()).count(measures.BEST):
+        text += f"; {counted(ties, 'other row')} cannot be told from it"
+    if rivals := {label: 0 for (label, _), mark in marks.items() if mark == measures.RIVAL}:
+        text += f"; it does not beat {joined(rivals)}, made without the model"
+    return f"{text}."
 
 
 def _sentences(cells: list[Any], main: str) -> Iterator[str]:

@@ -1,14 +1,19 @@
 """Tables as Markdown, LaTeX and CSV, in which users' text stays text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import chain, zip_longest
 
 import pandas as pd
 
-from salcheck.report.findings import CAVEAT, NOTHING, RETAINED
+from salcheck.report import agreement, findings, measures
 from salcheck.report.matrix import Matrix
-from salcheck.report.wording import number, printable
+from salcheck.report.sheet import Entry, Sheet
+from salcheck.report.tables import RunTables
+from salcheck.report.wording import interval, number, printable
 
+# About as many small characters as fit beside the labels in the text of an article.
+LATEX_WIDTH = 80
 _MARKDOWN = {"&": "&amp;", "<": "&lt;", ">": "&gt;"} | {c: f"\\{c}" for c in "\\`*[]|$~#"}
 _LATEX = (
     {c: f"\\{c}" for c in "&%$#_{}"}
@@ -18,35 +23,32 @@ _LATEX = (
 )
 
 
-def as_markdown(matrices: list[Matrix]) -> str:
+def as_markdown(result: RunTables, matrices: list[Matrix]) -> str:
     parts = []
-    for matrix in matrices:
-        head, *body = _rows(matrix, _markdown, str)
+    for sheet in _sheets(result, matrices):
+        head = ["explainer", "view", *map(_in_markdown, sheet.headings)]
+        body = ([*map(_markdown, k), *map(_in_markdown, row)] for k, row in sheet.rows.items())
         lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
-        parts += [f"**{_markdown(matrix.randomization)}** {_markdown(matrix.caption)}"]
-        parts += ["\n".join(lines)]
-    return "\n\n".join([*parts, f"{RETAINED} {CAVEAT}" if matrices else NOTHING]) + "\n"
+        parts += [f"**{_markdown(sheet.title)}** {_markdown(sheet.caption)}", "\n".join(lines)]
+    return "\n\n".join(parts or [_markdown(findings.without_verdicts(result))]) + "\n"
 
 
-def as_latex(matrices: list[Matrix]) -> str:
+def as_latex(result: RunTables, matrices: list[Matrix]) -> str:
     parts = []
-    for matrix in matrices:
-        rows = _rows(matrix, _latex, lambda text: re.sub(r"^-(?=\d)", "$-$", text))
-        head, *body = (f"{' & '.join(row)} \\\\" for row in rows)
-        judged = [RETAINED, CAVEAT] if matrix.judged else []
-        caption = " ".join([f"{matrix.randomization} {matrix.caption}", *judged])
-        lines = [
-            *(
-                r"\begin{table}",
-                r"\centering\footnotesize\tabcolsep=4pt",
-                rf"\caption{{{_latex(caption)}}}",
-            ),
-            rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}",
-            *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{table}"),
-        ]
-        parts.append("\n".join(lines))
-    return "\n\n".join([r"% Needs \usepackage{booktabs}", *(parts or [NOTHING])]) + "\n"
+    for whole in _sheets(result, matrices):
+        entries = chain(whole.headings, *whole.rows.values())
+        widest = max(len(line) for e in entries for line in (e.text, e.interval, *e.notes))
+        for index, sheet in enumerate(whole.split(max(1, LATEX_WIDTH // (widest + 4)))):
+            caption = f"{sheet.title}, continued." if index else f"{sheet.title}. {sheet.caption}"
+            lines = [r"\begin{table}", r"\centering\footnotesize\tabcolsep=4pt"]
+            lines += [rf"\caption{{{_latex(caption)}}}"]
+            lines += [rf"\begin{{tabular}}{{l{'c' * len(sheet.headings)}}}", r"\toprule"]
+            lines += [*_latex_lines([Entry("explainer"), *sheet.headings]), r"\midrule"]
+            for (explainer, view), row in sheet.rows.items():
+                lines += _latex_lines([Entry(explainer, notes=(view,)), *row])
+            parts.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"]))
+    parts = parts or [_latex(findings.without_verdicts(result))]
+    return "\n\n".join([r"% Needs \usepackage{booktabs}", *parts]) + "\n"
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
@@ -58,14 +60,45 @@ def _inert(value: object) -> object:
     return f"'{value}" if risky else value
 
 
-def _rows(
-    matrix: Matrix, label: Callable[[str], str], figure: Callable[[str], str]
-) -> list[list[str]]:
-    rows = [["explainer", "view", *map(label, matrix.metrics)]]
-    for (explainer, view), cells in matrix.rows.items():
-        texts = (f"{number(cell.retained)} {cell.verdict}".rstrip() for cell in cells)
-        rows.append([label(explainer), view, *map(figure, texts)])
-    return rows
+def _sheets(result: RunTables, matrices: list[Matrix]) -> list[Sheet]:
+    others = [] if matrices else agreement.sheets(result)
+    return [*map(_of_matrix, matrices), *measures.sheets(result, matrices), *others]
+
+
+def _of_matrix(matrix: Matrix) -> Sheet:
+    rows = {
+        names: [
+            Entry(
+                f"{number(cell.retained)} {cell.verdict}".rstrip(),
+                interval(cell.retained_low, cell.retained_high),
+                notes=(f"{cell.undefined} undefined",) * bool(cell.undefined),
+            )
+            for cell in cells
+        ]
+        for names, cells in matrix.rows.items()
+    }
+    judged = [findings.RETAINED, findings.CAVEAT] if matrix.judged else []
+    caption = " ".join([matrix.caption, "Brackets hold 95% intervals.", *judged])
+    return Sheet(matrix.randomization, caption, list(map(Entry, matrix.metrics)), rows)
+
+
+def _in_markdown(entry: Entry) -> str:
+    text = _markdown(entry.text + entry.mark)
+    notes = f"({_markdown('; '.join(entry.notes))})" if entry.notes else ""
+    is_best = entry.mark == measures.BEST
+    return " ".join(filter(None, [f"**{text}**" if is_best else text, entry.interval, notes]))
+
+
+def _latex_lines(entries: list[Entry]) -> Iterator[str]:
+    """Intervals and notes go below their values, in small type."""
+    columns = []
+    for entry in entries:
+        text = _latex(entry.text + entry.mark)
+        below = map(_latex, filter(None, [entry.interval, *entry.notes]))
+        first = rf"\textbf{{{text}}}" if entry.mark == measures.BEST else text
+        columns.append([first, *(rf"{{\scriptsize {line}}}" for line in below)])
+    for line in zip_longest(*columns, fillvalue=""):
+        yield rf"{' & '.join(line)} \\"
 
 
 def _markdown(text: str) -> str:
@@ -75,4 +108,5 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", printable(text).translate(str.maketrans(_LATEX)))
+    escaped = re.sub("-(?=-)", "-{}", printable(text).translate(str.maketrans(_LATEX)))
+    return re.sub(r"(?:^|(?<= )|(?<=\{\[\}))-(?=\d)", "$-$", escaped)

@@ -16,6 +16,7 @@ class Matrix:
     description: str
     stages: list[str]
     repeats: int
+    has_twin: bool
     metrics: list[str]
     rows: dict[tuple[str, str], list[Any]]
 
@@ -26,6 +27,11 @@ class Matrix:
     @property
     def judged(self) -> bool:
         return any(cell.verdict for cell in self.cells)
+
+    @property
+    def reference(self) -> str:
+        """What the randomized maps are compared with."""
+        return "the twin's map" if self.has_twin else "the trained map"
 
     @property
     def caption(self) -> str:
@@ -49,6 +55,7 @@ def matrices(result: RunTables) -> list[Matrix]:
                 plugin["description"],
                 [stage["stage"] for stage in stages],
                 stages[0]["repeats"],
+                any(fit["model"] == "twin" for stage in stages for fit in stage["training"]),
                 list(grouped(cells, "metric")),
                 grouped(cells, "explainer", "view"),
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from salcheck.report import colours, curves, facts, findings, measures, tiles, wording
+from salcheck.report import agreement, colours, curves, facts, findings, measures, tiles, wording
 from salcheck.report.cascade import all_cascades
 from salcheck.report.chart import Chart
 from salcheck.report.matrix import matrices
@@ -33,7 +33,7 @@ def as_page(result: RunTables) -> bytes:
         painter=tiles.Painter(result.run["data"], max(16, math.isqrt(PIXELS // (count or 1)))),
         all_curves=curves.all_curves(result),
         legend=curves.legend(result),
-        agreement=grouped(records(result.agreement), "view", "metric"),
+        agreements=grouped(records(result.agreement), "view", "metric"),
     )
     return page.encode(errors="replace")
 
@@ -47,15 +47,26 @@ def saved_note(result: RunTables) -> str:
     """Where the page is, and what of the user's data it holds."""
     if result.folder is None:
         return "Nothing was saved. Give `out` a folder to get the report."
-    note = f"Report: {wording.printable(result.folder / 'report.html')}"
-    shown = 0 if result.summary.empty else result.pictures["sample"].nunique()
-    if not shown:
-        return f"{note}\nIt embeds none of your inputs."
-    return (
-        f"{note}\nIt embeds {shown} of your inputs, as does pictures.parquet beside it. To leave"
-        " them out of both, set\n`pictures = 0` in the suite; of the page alone, run"
-        " `salcheck report DIR --no-pictures`."
-    )
+    lines = [f"Report: {wording.printable(result.folder / 'report.html')}"]
+    stored = result.pictures["sample"].nunique()
+    if (result.pictures["kind"] == "trained").any():
+        lines += [
+            f"It embeds {stored} of your inputs, as does pictures.parquet beside it. To leave them"
+            " out of both, set",
+            "`pictures = 0` in the suite; of the page alone, run `salcheck report DIR"
+            " --no-pictures`.",
+        ]
+    else:
+        beside = f" pictures.parquet beside it holds {stored}: `pictures = 0` leaves them out."
+        lines.append(f"It embeds none of your inputs.{beside * bool(stored)}")
+    # Kept maps outlast the run that asked for them, so the folder is asked and not the record.
+    if any(result.maps_folder.glob("maps-*.safetensors")):
+        lines += [
+            f"{result.maps_folder.name}/ holds full-size maps of your samples, which can show the"
+            " inputs themselves.",
+            "`pictures = 0` does not remove them: leave that folder out when you share the result.",
+        ]
+    return "\n".join(lines)
 
 
 def _overview(result: RunTables) -> dict[str, Any]:
@@ -82,6 +93,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     made.globals |= {"facts": facts, "findings": findings, "measures": measures, "colours": colours}
+    made.globals |= {"agreement": agreement}
     made.globals |= {"Chart": Chart, "grouped": grouped, "interval": wording.interval}
     made.filters |= {"number": wording.number, "counted": wording.counted}
     made.filters |= {"data_url": tiles.data_url, "setting": _setting}

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from salcheck.report.facts import model_and_data
+from salcheck.report.facts import imported, model_and_data
 from salcheck.report.text import listing, plain
 from salcheck.report.wording import counted
 
@@ -25,7 +25,14 @@ def show(run: dict[str, Any], out: Console) -> None:
     for explainer in run["suite"]["explainers"]:
         if "layers" in explainer:
             facts[f"{explainer['label']} layer"] = ", ".join(explainer["layers"])
-    for randomization in run["suite"]["randomizations"]:
+    if labels := imported(run):
+        facts["imported maps"] = ", ".join(labels)
+    if labels := [measure["label"] for measure in run["suite"]["measures"]]:
+        facts["measures"] = ", ".join(labels)
+    randomizations = run["suite"]["randomizations"] if run["suite"]["explainers"] else []
+    if not randomizations:
+        facts["randomizations"] = "none: only the trained model's maps are used"
+    for randomization in randomizations:
         if stages := [s for s in run["stages"] if s["randomization"] == randomization["label"]]:
             names = ", ".join(stage["stage"] for stage in stages)
             count = counted(len(stages), "stage")

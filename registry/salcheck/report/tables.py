@@ -11,6 +11,7 @@ import pandas as pd
 from salcheck.errors import SalcheckError, suggest
 from salcheck.stats import overview
 from salcheck.stats.measures import DIFFERENCES, SAMPLE_MEASURES
+from salcheck.values import MAP_FILES
 
 
 @dataclass(repr=False, eq=False)
@@ -27,6 +28,8 @@ class RunTables:
         default_factory=lambda: pd.DataFrame(columns=SAMPLE_MEASURES)
     )
     differences: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DIFFERENCES))
+    map_files: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=MAP_FILES))
+    maps_folder: Path = Path()
 
     @property
     def metric_agreement(self) -> pd.DataFrame:

@@ -8,13 +8,15 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from salcheck.report import facts, findings, measures
+from salcheck.report import agreement, facts, findings, measures
 from salcheck.report.matrix import Matrix, matrices
+from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables
 from salcheck.report.text import STYLES, bullets, console, listing, plain, print_all, section, table
 from salcheck.report.wording import number
 
-LABEL_WIDTH, VIEW_WIDTH, CELL_WIDTH = 28, 11, 20
+LABEL_WIDTH, VIEW_WIDTH, CELL_WIDTH, ENTRY_WIDTH = 30, 11, 20, 40
+MARK_STYLES = {measures.BEST: "bold", measures.RIVAL: "dark_orange"}
 
 
 def as_text(result: RunTables) -> str:
@@ -34,22 +36,24 @@ def verdict_cell(retained: float, verdict: str) -> Text:
 def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
     found = matrices(result)
     yield plain(facts.headline(result.run), "bold")
+    for index, line in enumerate(findings.answer(result, found)):
+        yield plain(line, "" if index else "bold")
     if note := facts.reuse_note(result.run):
         yield plain(note)
     if plan := findings.plan(result.run):
         yield from section("Plan", listing(plan))
     if found:
-        yield from ("", plain(f"{findings.PREMISE} {findings.RETAINED}"), "")
-        yield listing(findings.glossary(result))
-    else:
-        yield from ("", plain(findings.NOTHING))
+        premise = plain(f"{findings.PREMISE} {findings.RETAINED}")
+        yield from section(findings.title(found), premise)
+    if terms := findings.glossary(result):
+        yield from ("", listing(terms))
+    if found:
+        yield from ("", listing(findings.by_explainer(result, found)))
     for matrix in found:
         tables = _tables(matrix, width)
         yield from section(matrix.randomization, *tables, caption=f" {matrix.caption}")
-    for title, rows in measures.tables(result, found[0]).items() if found else ():
-        caption = f": {measures.caption(found[0])}"
-        yield from section(title, table(measures.HEADINGS, rows), caption=caption)
-    yield from section(findings.title(found), listing(findings.by_explainer(result, found)))
+    for sheet in measures.sheets(result, found[:1]) + ([] if found else agreement.sheets(result)):
+        yield from section(sheet.title, *_sheet_tables(sheet, width), caption=f". {sheet.caption}")
     problems = [f"{p.plugin} {p.status}: {p.reason}" for p in result.problems.itertuples()]
     failed = (result.problems["status"] == "failed").any()
     for title, lines, style in (
@@ -60,7 +64,7 @@ def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
     ):
         if lines:
             yield from section(title, bullets(lines, style))
-    yield from ("", plain(findings.CAVEAT, "italic"))
+    yield from ("", plain(findings.caveat(result), "italic"))
 
 
 def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
@@ -78,3 +82,25 @@ def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
         for column in made.columns[2:]:
             column.max_width = CELL_WIDTH - 2
         yield made
+
+
+def _sheet_tables(sheet: Sheet, width: int) -> Iterator[RenderableType]:
+    label = min(LABEL_WIDTH, max((cell_len(name) for name, _ in sheet.rows), default=0))
+    entries = (entry for row in (sheet.headings, *sheet.rows.values()) for entry in row)
+    widest = max(cell_len(line) for entry in entries for line in _entry(entry).plain.splitlines())
+    widest = min(widest, ENTRY_WIDTH)
+    for part in sheet.split(max(1, (width - max(label, 9) - VIEW_WIDTH) // (widest + 2))):
+        rows = ([*names, *map(_entry, row)] for names, row in part.rows.items())
+        made = table(["explainer", "view", *map(_entry, part.headings)], rows)
+        made.columns[0].max_width = LABEL_WIDTH
+        for column in made.columns[2:]:
+            column.max_width = widest
+        yield from ("", made)
+
+
+def _entry(entry: Entry) -> Text:
+    text = (
+        f"{entry.text} {entry.interval} {entry.mark}" if entry.interval else entry.text + entry.mark
+    )
+    first = plain(text.rstrip(), MARK_STYLES.get(entry.mark, ""))
+    return Text("\n").join([first, *(plain(note, "dim") for note in entry.notes)])

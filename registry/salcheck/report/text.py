@@ -24,10 +24,10 @@ def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style)
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]] = ()) -> Table:
+def table(headings: Iterable[str | Text], rows: Iterable[Iterable[str | Text]] = ()) -> Table:
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        made.add_column(plain(heading), overflow="fold")
+        made.add_column(heading if isinstance(heading, Text) else plain(heading), overflow="fold")
     for row in rows:
         made.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     return made

@@ -9,19 +9,25 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else " " for c in str(value))
 
 
-def number(value: float) -> str:
-    """Two decimals; a dash for NaN."""
+def number(value: float, places: int = 2) -> str:
+    """A dash for NaN. An exponent where there would be too many digits."""
     if math.isnan(value):
         return "-"
-    return f"{value:z.2f}" if abs(value) < 1e4 else f"{value:.2e}"
+    return f"{value:z.{places}f}" if abs(value) < 1e4 and places <= 5 else f"{value:z.2e}"
 
 
-def interval(low: float, high: float) -> str:
-    return "" if math.isnan(low + high) else f"[{number(low)}, {number(high)}]"
+def places_for(values: Iterable[float]) -> int:
+    """The decimals that give a column's larger values three digits."""
+    sizes = sorted(abs(value) for value in values if 0 < abs(value) < math.inf)
+    return max(0, 2 - math.floor(math.log10(sizes[len(sizes) // 2]))) if sizes else 2
 
 
-def with_interval(value: float, low: float, high: float) -> str:
-    return f"{number(value)} {interval(low, high)}".rstrip()
+def interval(low: float, high: float, places: int = 2) -> str:
+    return "" if math.isnan(low + high) else f"[{number(low, places)}, {number(high, places)}]"
+
+
+def with_interval(value: float, low: float, high: float, places: int = 2) -> str:
+    return f"{number(value, places)} {interval(low, high, places)}".rstrip()
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,8 +1,7 @@
 """What a run gives back."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -10,11 +9,10 @@ import pandas as pd
 from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError, suggest
 from salcheck.privacy import public, secrets_in
-from salcheck.report import markup, page, terminal
+from salcheck.report import findings, markup, page, terminal
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.tables import RunTables, chosen
 from salcheck.stats import overview
-from salcheck.values import MAP_FILES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,9 +22,6 @@ if TYPE_CHECKING:
 @dataclass(repr=False, eq=False)
 class Result(RunTables):
     """The tables of a run. `run` is what `run.json` holds; `folder` is where it is saved."""
-
-    map_files: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=MAP_FILES))
-    maps_folder: Path = Path()
 
     def maps(
         self,
@@ -52,6 +47,8 @@ class Result(RunTables):
 
         `values` is any column of the summary. With `by_stage`, every stage has a column.
         """
+        if self.summary.empty:
+            raise SalcheckError(f"there is no matrix. {findings.without_verdicts(self)}")
         if values not in self.summary:
             raise SalcheckError(
                 f"the summary has no column {values!r}. {suggest(values, self.summary.columns)}"
@@ -86,7 +83,10 @@ class Result(RunTables):
     def plot_cascade(
         self, randomization: str | None = None, view: str | None = None, sample: int | None = None
     ) -> "Figure":
-        """One sample's maps: explainers down, stages across. `pictures` lists the samples."""
+        """One sample's maps: explainers down, stages across. `pictures` lists the samples.
+
+        Without a randomization in the run, the trained maps side by side.
+        """
         from salcheck.report.figures import plot_cascade
 
         return plot_cascade(self, randomization, view, sample)
@@ -100,15 +100,17 @@ class Result(RunTables):
         return plot_curves(self, randomization, view, metric)
 
     def to_markdown(self, randomization: str | None = None) -> str:
-        """The comparison matrix: a table for each randomization, or for the one named."""
-        return markup.as_markdown(self._matrices(randomization))
+        """The matrices and measures, with intervals: of each randomization, or the one named."""
+        return markup.as_markdown(self, self._matrices(randomization))
 
     def to_latex(self, randomization: str | None = None) -> str:
         """As `to_markdown`, in LaTeX. The tables need the package booktabs."""
-        return markup.as_latex(self._matrices(randomization))
+        return markup.as_latex(self, self._matrices(randomization))
 
     def _matrices(self, randomization: str | None) -> list[Matrix]:
         found = matrices(self)
+        if randomization is not None and not found:
+            raise SalcheckError(f"there is no matrix. {findings.without_verdicts(self)}")
         return found if randomization is None else chosen(found, "randomization", randomization)
 
     def _repr_html_(self) -> str:
