@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 
+import salcheck
 from report import examples
 from salcheck.report import findings
 from salcheck.report.matrix import matrices
@@ -110,3 +111,40 @@ def test_plan_comes_before_the_findings_in_terminal_and_notebook():
     for text in (repr(result), examples.Page(result._repr_html_()).text):
         assert text.index(PLAN["question"]) < text.index("One seed.") < text.index("Findings")
         assert "Decision" not in text
+
+
+def test_an_explainer_that_ignores_the_target_is_told_why_it_fails():
+    @salcheck.explainer(ignores_target=True)
+    def hidden(batch):
+        activation, _ = batch.layer("1")
+        return activation[:, :8]
+
+    @salcheck.explainer(ignores_target=True)
+    def blind(batch):
+        return batch.inputs
+
+    settings = {"explainers": [hidden, blind], "randomizations": ["cascading", "random_class"]}
+    result = examples.run(examples.flat_model(8), examples.noise(8), **settings)
+    found = findings.by_explainer(result, matrices(result))
+    assert found["hidden"][0] == found["blind"][0] == "Fails."
+    assert (
+        "under random_class, which explains another target, and at stage 3," in found["hidden"][-1]
+    )
+    assert "random_class" in found["blind"][-1] and "stage" not in found["blind"][-1]
+    assert "By design" not in repr(examples.ordinary())
+
+
+def test_explainers_with_the_same_maps_are_counted_as_one():
+    def doubled(batch):
+        return 2 * batch.gradient()
+
+    def negated(batch):
+        return -batch.gradient()
+
+    explainers = ["gradient", doubled, negated, "input_x_gradient"]
+    result = examples.run(examples.flat_model(32), examples.noise(32), explainers=explainers)
+    for text in (" ".join(repr(result).split()), examples.Page(result._repr_html_()).text):
+        assert "gradient, doubled and negated give the same magnitude maps" in text
+        assert "gradient and doubled give the same signed maps" in text
+        assert text.count("count them as one") == 2
+    assert "as one" not in repr(examples.ordinary())

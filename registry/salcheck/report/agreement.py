@@ -1,17 +1,43 @@
 """How alike the trained maps of different explainers are."""
 
 import math
+from typing import Any
 
 from salcheck.report.measures import ABSENT
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import interval, number
 
+# A similarity this near to 1, or a distance this near to 0, is that of equal maps.
+SAME = 1e-3
 KINDS = {"explainer": "closest explainer", "control": "closest control"}
 
 
 def distances(result: RunTables) -> list[str]:
     return [metric["label"] for metric in result.run["suite"]["metrics"] if metric["distance"]]
+
+
+def same_maps(result: RunTables) -> dict[tuple[str, ...], list[str]]:
+    """Each set of explainers that no metric tells apart, with the views in which that holds."""
+    apart, samples = distances(result), result.run["data"]["samples"]
+
+    def are_same(values: list[Any]) -> bool:
+        # A distance alone proves nothing, as it is small for any two faint maps.
+        return any(value.metric not in apart for value in values) and all(
+            abs(value.mean - (value.metric not in apart)) <= SAME and 2 * value.undefined <= samples
+            for value in values
+        )
+
+    pairs = (pair for pair in records(result.agreement) if pair.kind == "explainer")
+    found = dict[tuple[str, ...], list[str]]()
+    for view, in_view in grouped(pairs, "view").items():
+        taken = set[str]()
+        for label, row in grouped(in_view, "explainer").items():
+            same = [k for k, v in grouped(row, "other").items() if k not in taken and are_same(v)]
+            if same and label not in taken:
+                found.setdefault((label, *same), []).append(view)
+                taken |= {label, *same}
+    return found
 
 
 def sheets(result: RunTables) -> list[Sheet]:

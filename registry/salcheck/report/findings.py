@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from salcheck.report import facts, measures
+from salcheck.report import agreement, facts, measures
 from salcheck.report.matrix import Matrix
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import counted, joined, number
@@ -49,9 +49,15 @@ VERBS = {
 
 def answer(result: RunTables, matrices: list[Matrix]) -> list[str]:
     """What a report opens with: one sentence, then how to take it."""
+    lines = []
     if not matrices:
-        return [without_verdicts(result), *map(_about_best, measures.all_measures(result)[:1])]
-    return []
+        lines = [without_verdicts(result), *map(_about_best, measures.all_measures(result)[:1])]
+    for labels, views in agreement.same_maps(result).items():
+        lines.append(
+            f"{joined(labels)} give the same {joined(views)} maps on the trained model, by every"
+            " metric: count them as one."
+        )
+    return lines
 
 
 def without_verdicts(result: RunTables) -> str:
@@ -105,9 +111,12 @@ def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[st
         if p.kind == "explainer"
     }
     findings = {}
-    for label in (plugin["label"] for plugin in result.run["suite"]["explainers"]):
+    for plugin in result.run["suite"]["explainers"]:
+        label = plugin["label"]
         if judged := [cell for cell in cells.get(label, ()) if cell.verdict]:
             findings[label] = list(_sentences(judged, matrices[0].randomization))
+            if plugin.get("ignores_target"):
+                findings[label].append(_about_ignored_target(result, label))
         elif label in cells:
             findings[label] = ["No verdict: only its repeatability was measured."]
         else:
@@ -172,6 +181,33 @@ def _about_best(measure: measures.Measure) -> str:
     if rivals := {label: 0 for (label, _), mark in marks.items() if mark == measures.RIVAL}:
         text += f"; it does not beat {joined(rivals)}, made without the model"
     return f"{text}."
+
+
+def _about_ignored_target(result: RunTables, label: str) -> str:
+    """Which of an explainer's failures follow from its ignoring the target."""
+    stages = {(s["randomization"], s["stage"]): s for s in result.run["stages"]}
+    cells = records(result.summary[result.summary["explainer"] == label])
+    retargeted, above = [], []
+    for randomization, row in grouped(cells, "randomization").items():
+        by_stage = grouped(row, "stage")
+        same = [k for k, at in by_stage.items() if all(c.verdict == "unchanged" for c in at)]
+        for name in same:
+            stage = stages[randomization, name]
+            if not (stage["tensors"] or stage["training"]):
+                retargeted.append(randomization)
+            # A map that no stage changes has another fault: it reads nothing of the model.
+            elif stage["tensors"] and len(same) < len(by_stage):
+                above.append(name)
+    places = []
+    if retargeted:
+        places.append(f"under {joined(dict.fromkeys(retargeted))}, which explains another target")
+    if above := list(dict.fromkeys(above)):
+        word = "stages" if len(above) > 1 else "stage"
+        places.append(
+            f"at {word} {joined(above)}, where only layers above what it reads are redrawn"
+        )
+    text = "By design, it gives the same map for every target."
+    return f"{text} So it fails {', and '.join(places)}. The verdict stands." if places else text
 
 
 def _sentences(cells: list[Any], main: str) -> Iterator[str]:
