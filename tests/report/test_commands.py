@@ -126,7 +126,7 @@ def test_compare_lists_moves_and_cells_of_one_run(tmp_path):
     summary.loc[edited, "verdict"] = "sensitive"
     first, second = saved(result, tmp_path / "a"), saved(result, tmp_path / "b", summary=summary)
     text = " ".join(command("compare", first, second).split())
-    assert "all topk 1.00 unchanged 0.20 sensitive -0.80 [-0.90, -0.70]" in text
+    assert "all topk 1.00 fails 0.20 passes -0.80 [-0.90, -0.70]" in text
     assert "Only in the first run: 12 cells" in text
     assert "blank, signed, cascading: spearman and topk at 3 and 1" in text
     assert "1 of 18 shared cells moved; 1 verdict changed." in text

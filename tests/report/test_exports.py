@@ -39,9 +39,9 @@ def test_markdown_renders_labels_as_they_were_written():
 
 def test_markdown_and_latex_hold_the_matrix():
     result = examples.ordinary()
-    cell = "1.00 unchanged [1.00, 1.00]"
+    cell = "1.00 fails [1.00, 1.00]"
     assert f"| sobel | magnitude | {cell} | {cell} |" in result.to_markdown()
-    assert r"sobel & 1.00 unchanged & 1.00 unchanged \\" in result.to_latex()
+    assert r"sobel & 1.00 fails & 1.00 fails \\" in result.to_latex()
     # Two matrices, the trained maps' measures, and those after each randomization.
     assert result.to_latex().count(r"\begin{tabular}") == 5
     assert result.to_latex("full").count(r"\begin{tabular}") == 3
@@ -76,9 +76,12 @@ def test_curves_plot_the_summary():
         "explainer == 'gradient' and view == 'signed' and metric == 'topk'"
         " and randomization == 'cascading'"
     )
-    mean, chance, *_ = result.plot_curves(view="signed", metric="topk").axes[0].lines
-    assert mean.get_ydata().tolist() == [1, *cells["mean"]]
-    assert chance.get_ydata()[1:].tolist() == cells["chance"].tolist()
+    lines = result.plot_curves(view="signed", metric="topk").axes[0].lines
+    retained, threshold, chance, control, _ = (line.get_ydata().tolist() for line in lines)
+    assert retained == [1, *cells["retained"]]
+    assert (threshold, chance) == ([0.5] * 3, [0] * 3)
+    expected = cells.eval("(control - chance) / (rerun - chance)")
+    assert control[1:] == pytest.approx(expected.tolist())
 
 
 def test_cascade_has_a_tile_for_the_input_each_control_and_each_map():

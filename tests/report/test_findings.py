@@ -1,3 +1,5 @@
+import re
+
 import pandas as pd
 import pytest
 
@@ -5,6 +7,7 @@ import salcheck
 from report import examples
 from salcheck.report import findings
 from salcheck.report.matrix import matrices
+from salcheck.report.page import as_page
 
 PLAN = {
     "question": "Does the <map> need the model?",
@@ -101,7 +104,7 @@ def test_many_metrics_continue_in_another_table():
     one = result.summary.query("metric == 'topk' and randomization == 'full'")
     wide = pd.concat([one.assign(metric=name) for name in names], ignore_index=True)
     text = repr(examples.changed(result, summary=wide))
-    assert text.count("1.00 unchanged") == 7
+    assert text.count("1.00 fails") == 7
     assert max(map(len, text.splitlines())) <= 100
 
 
@@ -148,3 +151,24 @@ def test_explainers_with_the_same_maps_are_counted_as_one():
         assert "gradient and doubled give the same signed maps" in text
         assert text.count("count them as one") == 2
     assert "as one" not in repr(examples.ordinary())
+
+
+def test_a_report_opens_with_who_passed_and_recommends_nobody():
+    summary = examples.ordinary().summary.copy()
+    summary.loc[summary["explainer"] == "gradient", "verdict"] = "sensitive"
+    result = examples.changed(examples.ordinary(), summary=summary)
+    assert " ".join(repr(result).split("\n", 1)[1].split()).startswith(
+        "gradient passes the randomization check; sobel fails; blank is undecided; broken was not"
+        " checked. The check asks only whether a map changes when the model is randomized. A pass"
+        " is no recommendation"
+    )
+    summary.loc[summary["explainer"] == "gradient", "verdict"] = "insensitive"
+    assert "No explainer passes the randomization check; gradient and sobel fail;" in repr(result)
+    assert "No explainer gets a verdict" in repr(examples.retrained("reseeded"))
+
+
+def test_the_tables_own_verdicts_appear_only_where_the_outcomes_are_explained():
+    result = examples.ordinary()
+    for text in (repr(result), examples.Page(as_page(result)).text, result.to_latex()):
+        assert not re.search("(?<!')\\b(in)?(sensitive|conclusive)", text)
+    assert "saved as 'inconclusive'" in repr(result)

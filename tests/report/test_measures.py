@@ -71,7 +71,7 @@ def test_a_measure_is_shown_with_direction_interval_controls_and_undefined_maps(
 def test_rows_that_cannot_be_told_from_the_best_are_marked_in_either_direction():
     assert marks(imported()) == {
         "sharp": ["*", "*"],
-        HOSTILE[2]: ["*", "*"],
+        HOSTILE[2]: ["†", "†"],
         "holed": ["", ""],
         "wide": ["", ""],
     }
@@ -81,7 +81,7 @@ def test_a_control_that_beats_the_best_row_is_named():
     result = examples.changed(imported())
     result.run["suite"]["measures"][0]["lower_is_better"] = False
     assert [row[0] for row in marks(result).values()] == ["", "", "*", "!"]
-    assert "it does not beat wide" in shown(result)[0]
+    assert "it is not shown to beat wide" in shown(result)[0]
 
 
 def test_a_change_says_how_many_randomized_maps_were_left_out():

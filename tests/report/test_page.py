@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,7 @@ from salcheck.report.chart import Chart
 from salcheck.report.curves import Curve, Curves
 from salcheck.report.page import as_page, saved_note
 from salcheck.report.tiles import Painter
+from salcheck.report.wording import OUTCOMES
 
 
 def decoded(img):
@@ -28,7 +30,7 @@ def painter(*shape, channel_axis=None, names=None, **options):
 def test_sections_come_in_reading_order():
     text = Page(as_page(examples.ordinary())).text
     marks = "Findings under cascading", "cannot prove", "Comparison matrix", "The maps, stage"
-    marks += "Similarity against", "Measures after", "Agreement between", "no luck", "How this was"
+    marks += "What is retained", "Measures after", "Agreement between", "no luck", "How this was"
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places)
 
@@ -38,7 +40,7 @@ def test_a_cell_shows_its_interval_levels_and_undefined_count():
     c = result.summary.query("explainer == 'gradient' and randomization == 'full'").iloc[0]
     text = Page(as_page(result)).text
     assert (
-        f"{c.retained:z.2f} {c.verdict} [{c.retained_low:z.2f}, {c.retained_high:z.2f}]"
+        f"{c.retained:z.2f} {OUTCOMES[c.verdict]} [{c.retained_low:z.2f}, {c.retained_high:z.2f}]"
         f" 0/24 undefined mean {c['mean']:z.2f}, chance {c.chance:z.2f}, control {c.control:z.2f}"
     ) in text
     assert "24/24 undefined" in text
@@ -145,6 +147,40 @@ def test_twelve_explainers_by_fourteen_stages_of_noise_stay_a_few_megabytes():
             kind, randomization = ("randomized", "cascading") if stage else ("trained", "")
             rows.append((kind, explainer, view, randomization, stage, sample, 0, image))
     result.pictures = pd.DataFrame(rows, columns=result.pictures.columns)
+    result.pairs = result.pictures.drop(columns="image").assign(metric="a", repeat=0, value=0.5)
     page = as_page(result)
     assert page.count(b"<img") == 4 * 2 * (12 * 15 + 1)
     assert len(page) < 6_000_000
+
+
+def test_a_picture_has_its_own_pairs_share_beside_that_of_all_pairs():
+    result = examples.ordinary()
+    sample = result.pictures["sample"].iloc[-1]
+    where = "explainer == 'gradient' and view == 'signed' and stage == '3' and metric == 'spearman'"
+    cell = result.summary.query(where).iloc[0]
+    value = result.pairs.query(f"{where} and repeat == 0 and sample == {sample}")["value"].item()
+    own, pooled = f"{(value - cell.chance) / (1 - cell.chance):z.2f}", f"{cell.retained:z.2f}"
+    assert own != pooled
+    assert f"{own}{pooled}" in Page(as_page(result)).text
+    figure = result.plot_cascade(view="signed", sample=sample)
+    assert f"{own} ({pooled})" in [text.get_text() for text in figure.axes[0].texts]
+
+
+def test_under_labels_the_twin_is_named_as_the_reference():
+    result = examples.retrained("labels")
+    text = Page(as_page(result)).text
+    assert text.count("compared with the twin's map") == 2 and "values for the twin's map" in text
+    assert not re.search("(with|for|from) the trained map", text)
+    figure = result.plot_curves()
+    assert figure.axes[0].get_xticklabels()[0].get_text() == "twin"
+    assert "the twin's map" in figure.get_suptitle()
+    assert "twin" not in Page(as_page(examples.ordinary())).text
+
+
+def test_no_figure_or_reason_is_left_to_a_tooltip():
+    result = examples.ordinary()
+    page = Page(as_page(result))
+    assert not [tag for tag, attributes in page.tags if "title" in attributes]
+    for cell in result.summary.query("explainer == 'gradient'").itertuples():
+        assert f"[{cell.retained_low:z.2f}, {cell.retained_high:z.2f}]" in page.text
+    assert all(reason in page.text for reason in result.summary["reason"].dropna())

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from salcheck.errors import SalcheckError
-from salcheck.report.wording import printable
+from salcheck.report.wording import counted, printable
 from salcheck.saving import read_record
 
 
@@ -63,7 +63,7 @@ def _report_run(folder: Path, figures: FigureFormat | None, no_pictures: bool) -
     print(saved_note(result))
     if no_pictures and had_pictures:
         print("They remain in pictures.parquet, and in any cascade figure written earlier.")
-    drawn = f", and {len(files) - 2} figures" if figures else ""
+    drawn = f", and {counted(len(files) - 2, 'figure')}" if figures else ""
     print(f"In {printable(folder / FIGURES)}: the tables, as matrix.md and matrix.tex{drawn}.")
 
 

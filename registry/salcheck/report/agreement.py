@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from salcheck.report.measures import ABSENT
+from salcheck.report.measures import ABSENT, CONTROL
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import interval, number
@@ -58,4 +58,5 @@ def sheets(result: RunTables) -> list[Sheet]:
             entries[kind] = Entry(*figures, notes=(note,))
         rows[names] = list(entries.values())
     caption = f"What each map is most like, by {metric}, with 95% intervals: {side} is more alike."
+    caption += f" {CONTROL}" * ("control" in kinds)
     return [Sheet("Agreement", caption, [Entry(KINDS[kind]) for kind in kinds], rows)]

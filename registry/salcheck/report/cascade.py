@@ -1,20 +1,23 @@
 """The cascade picture, shaped once for the page and the figures."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
+from salcheck.report.curves import retained
 from salcheck.report.facts import imported, sample_title
 from salcheck.report.tables import RunTables, grouped, records
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A map, and for a randomized one its cell under the first metric."""
+    """A map, and for a randomized one its cell under the first metric and its own pair's share."""
 
     image: NDArray[Any]
     cell: Any = None
+    retained: float = math.nan
 
     @property
     def flat(self) -> bool:
@@ -44,6 +47,9 @@ def all_cascades(result: RunTables) -> list[Cascade]:
     metric, found = next(iter(result.summary["metric"]), ""), []
     where = "explainer", "view", "randomization", "stage"
     cells = grouped(records(result.summary[result.summary["metric"] == metric]), *where)
+    pairs = result.pairs
+    pairs = pairs[(pairs["repeat"] == 0) & pairs["sample"].isin(result.pictures["sample"])]
+    values = grouped(records(pairs[pairs["metric"] == metric]), *where, "sample", "target")
     for (sample, target), pictures in grouped(records(result.pictures), "sample", "target").items():
         kinds = grouped(pictures, "kind")
         region = kinds["region"][0].image if "region" in kinds else None
@@ -58,8 +64,11 @@ def all_cascades(result: RunTables) -> list[Cascade]:
                 columns = ["trained", *("twin" if p.kind == "twin" else p.stage for p in row)]
                 rows[explainer] = [Tile(trained[explainer, view][0].image)]
                 for p in row:
-                    cell = cells[explainer, view, randomization, p.stage][0]
-                    rows[explainer].append(Tile(p.image, None if p.kind == "twin" else cell))
+                    place, tile = (explainer, view, randomization, p.stage), Tile(p.image)
+                    if p.kind != "twin":
+                        cell, pair = cells[place][0], values[*place, sample, target][0]
+                        tile = Tile(p.image, cell, retained(cell, pair.value))
+                    rows[explainer].append(tile)
             rows = rows or {"trained": [Tile(p.image) for p in shown]}
             controls = {
                 label: Tile(max(views, key=lambda p: p.view == view).image)

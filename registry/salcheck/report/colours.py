@@ -13,8 +13,9 @@ MISSING = "#e9ebee"
 CURVE = "#0b5f9e"
 # Each level of a curve has a colour, and dashes that tell it apart in grey.
 LEVELS = {
+    "threshold": ("#a84400", (1, 0)),
     "chance": ("#57606a", (1.5, 2.5)),
-    "control": ("#d55e00", (6, 3)),
+    "control": ("#8a5fbf", (6, 3)),
     "resampled": ("#1b1f24", (7, 2, 1.5, 2)),
 }
 OUTLINE: Colour = (255, 214, 0)

@@ -11,9 +11,9 @@ from rich.console import RenderableType
 from salcheck.report.facts import headline, task_of
 from salcheck.report.findings import CAVEAT
 from salcheck.report.tables import RunTables, grouped, records
-from salcheck.report.terminal import verdict_cell
+from salcheck.report.terminal import outcome_cell
 from salcheck.report.text import bullets, listing, plain, section, table
-from salcheck.report.wording import counted, joined, number, places_for, with_interval
+from salcheck.report.wording import OUTCOMES, counted, joined, number, places_for, with_interval
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 # Less than this does not show in two decimals. Rounding must not move an interval of no width.
@@ -34,6 +34,7 @@ def changes(first: pd.DataFrame, second: pd.DataFrame, least: float = LEAST_MOVE
     )
     shared = a.index[a.index.isin(b.index)]
     a, b = (cells.loc[shared].fillna({"verdict": ""}) for cells in (a, b))
+    a, b = (cells.assign(verdict=cells["verdict"].map(OUTCOMES)) for cells in (a, b))
     change = b["retained"] - a["retained"]
     # The arms of two independent intervals add as variances do (Newcombe's method).
     low = change - np.hypot(b["retained"] - b["retained_low"], a["retained_high"] - a["retained"])
@@ -114,7 +115,7 @@ def _measures(first: RunTables, second: RunTables) -> Iterator[RenderableType]:
 
 
 def _row(cell: Any) -> list[Any]:
-    figures = verdict_cell(cell.before, cell.was), verdict_cell(cell.after, cell.now)
+    figures = outcome_cell(cell.before, cell.was), outcome_cell(cell.after, cell.now)
     return [cell.stage, cell.metric, *figures, with_interval(cell.change, cell.low, cell.high)]
 
 

@@ -1,4 +1,4 @@
-"""Similarity against stage, shaped once for the page and the figures."""
+"""The retained share against stage, shaped once for the page and the figures."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from salcheck.report.colours import LEVELS
+from salcheck.report.matrix import matrices
 from salcheck.report.tables import RunTables, grouped, records
 
 Values = NDArray[np.float64]
@@ -14,9 +14,9 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Curve:
-    """A value for the trained model's rerun, then one for each stage."""
+    """A value for the reference map itself, then one for each stage."""
 
-    mean: Values
+    retained: Values
     low: Values
     high: Values
     levels: dict[str, Values]
@@ -35,18 +35,20 @@ class Curves:
     @property
     def limits(self) -> tuple[float, float]:
         lines = [x for c in self.by_explainer.values() for x in (c.low, c.high, *c.levels.values())]
-        values = np.concatenate([[0.0], *lines])
+        values = np.concatenate([[0.0, 1.0], *lines])
         low, high = (float(end(values[np.isfinite(values)])) for end in (np.min, np.max))
         margin = 0.05 * (high - low) or 1
         return low - margin, high + margin
 
 
 def all_curves(result: RunTables) -> list[Curves]:
-    found = []
+    found, under = [], {matrix.randomization: matrix for matrix in matrices(result)}
     for names, cells in grouped(records(result.summary), "randomization", "view", "metric").items():
-        curves = {name: _curve(row) for name, row in grouped(cells, "explainer").items()}
         randomization, view, metric = names
-        stages = ["trained", *grouped(cells, "stage")]
+        matrix = under[randomization]
+        threshold = result.run["suite"]["threshold"] if matrix.judged else np.nan
+        curves = {name: _curve(row, threshold) for name, row in grouped(cells, "explainer").items()}
+        stages = ["twin" if matrix.has_twin else "trained", *grouped(cells, "stage")]
         found.append(Curves(randomization, view, metric, stages, curves))
     return found
 
@@ -54,16 +56,30 @@ def all_curves(result: RunTables) -> list[Curves]:
 def legend(result: RunTables) -> dict[str, str]:
     """What the levels mean. The control is the first that ran."""
     controls = result.agreement.loc[result.agreement["kind"] == "control", "other"]
-    meanings = {"chance": "the map against itself, shifted"}
+    meanings = {
+        "threshold": "a map must stay below it",
+        "chance": "the map against itself, shifted",
+    }
     if not controls.empty:
         meanings["control"] = f"the map against {controls.iloc[0]}"
     meanings["resampled"] = "the same model, another seed"
     return {level: f"{level}: {text}" for level, text in meanings.items()}
 
 
-def _curve(cells: list[Any]) -> Curve:
-    def line(column: str, start: str) -> Values:
-        return np.array([getattr(cells[0], start), *(getattr(c, column) for c in cells)], float)
+def retained(cell: Any, value: float) -> float:
+    """One of the metric's own values, on this cell's scale from chance to no change."""
+    if np.isnan(cell.retained):
+        return np.nan
+    return float((value - cell.chance) / (cell.rerun - cell.chance))
 
-    mean, low, high = (line(column, "rerun") for column in ("mean", "ci_low", "ci_high"))
-    return Curve(mean, low, high, {level: line(level, level) for level in LEVELS})
+
+def _curve(cells: list[Any], threshold: float) -> Curve:
+    start = np.nan if all(np.isnan(cell.retained) for cell in cells) else 1
+    shares, low, high = (
+        np.array([start, *(getattr(cell, column) for cell in cells)], float)
+        for column in ("retained", "retained_low", "retained_high")
+    )
+    levels = {"threshold": np.full(len(shares), threshold), "chance": np.zeros(len(shares))}
+    for level in ("control", "resampled"):
+        levels[level] = np.array([retained(c, getattr(c, level)) for c in (cells[0], *cells)])
+    return Curve(shares, low, high, levels)

@@ -18,7 +18,7 @@ from salcheck.report.findings import CAVEAT, without_verdicts
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.tables import RunTables, chosen
 from salcheck.report.tiles import Painter
-from salcheck.report.wording import interval, number, printable, shortened
+from salcheck.report.wording import OUTCOMES, interval, number, printable, shortened
 
 # Tried, where installed, for the characters that the user's font lacks.
 WIDE_FONTS = "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"
@@ -45,14 +45,16 @@ def plot_matrix(result: RunTables, randomization: str | None) -> Figure:
     for y, row in enumerate(rows):
         for x, cell in enumerate(row):
             figures = f"{number(cell.retained)} {interval(cell.retained_low, cell.retained_high)}"
-            text = f"{figures}\n{cell.verdict}".strip()
+            text = f"{figures}\n{OUTCOMES[cell.verdict]}".strip()
             axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", size=8, color="black")
     axes.set_xticks(np.arange(len(rows[0])) + 0.5, [shortened(m, 20) for m in matrix.metrics])
     axes.set_yticks(np.arange(len(rows)) + 0.5, names)
     axes.tick_params(length=0, labelsize=9, labeltop=True, labelbottom=False)
     axes.set(frame_on=False, ylim=(len(rows), 0))
     scope = f", worst of {len(matrix.stages)} stages" if len(matrix.stages) > 1 else ""
-    title = f"Share of the map retained under {shortened(matrix.randomization, 24)}{scope}"
+    title = (
+        f"Share of {matrix.reference} retained under {shortened(matrix.randomization, 24)}{scope}"
+    )
     figure.suptitle(title, size=10)
     figure.supxlabel(CAVEAT.replace(", and ", ",\nand "), size=7)
     return _literal(figure)
@@ -61,10 +63,13 @@ def plot_matrix(result: RunTables, randomization: str | None) -> Figure:
 def plot_curves(
     result: RunTables, randomization: str | None, view: str | None, metric: str | None
 ) -> Figure:
-    label = _under(result, randomization).randomization
+    matrix = _under(result, randomization)
+    label = matrix.randomization
     panels = chosen(chosen(curves.all_curves(result), "randomization", label), "view", view)
     panels = panels if metric is None else chosen(panels, "metric", metric)
     first, legend = panels[0], curves.legend(result)
+    if not matrix.judged:
+        del legend["threshold"]
     width = max(2.4, 0.17 * len(first.stages)) * len(panels) + 0.6
     size = max(width, 5.5), 1.5 * len(first.by_explainer) + 1.6
     figure = NotebookFigure(size, layout="constrained")
@@ -80,8 +85,8 @@ def plot_curves(
         slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
         column[-1].set_xticks(range(len(labels)), labels, **slant)
     entries = grid[0, 0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
-    title = f"Similarity to the trained {first.view} map under {shortened(first.randomization, 24)}"
+    figure.legend(*entries, loc="outside lower center", ncols=2, fontsize=7, frameon=False)
+    title = f"Share of {matrix.reference} retained under {shortened(label, 24)}, {first.view}"
     figure.suptitle(title, size=10)
     return _literal(figure)
 
@@ -142,9 +147,12 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
             tile(painter.map(shown.image, cascade.view), column, y, heading)
             if shown.cell:
                 at = column * across + width / 2, y + height + 0.03
-                axes.text(*at, number(shown.cell.retained), ha="center", va="top", size=7)
+                figures = f"{number(shown.retained)} ({number(shown.cell.retained)})"
+                axes.text(*at, figures, ha="center", va="top", size=7)
     title = f"{cascade.randomization or 'trained'}, {cascade.view} maps of {cascade.title}"
-    note = f"Numbers: the share retained by {cascade.metric}, over all samples and repeats."
+    note = (
+        f"Numbers: the share retained by {cascade.metric} in this picture (and over all samples)."
+    )
     note *= bool(cascade.randomization)
     axes.text(0.1 - left, -0.12, shortened(title, int(12 * (left + right))), size=10)
     axes.text(0.1 - left, bottom - 0.1, f"{region_note}\n{printable(note)}".strip(), size=7)
@@ -153,10 +161,10 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
 
 
 def _draw_curve(axes: Axes, curve: curves.Curve, legend: dict[str, str]) -> None:
-    xs, label = np.arange(len(curve.mean)), "mean, with its 95% interval"
+    xs, label = np.arange(len(curve.retained)), "retained, with its 95% interval"
     axes.fill_between(xs, curve.low, curve.high, color=colours.CURVE, alpha=0.18, lw=0)
     axes.vlines(xs, curve.low, curve.high, color=colours.CURVE, lw=0.6)
-    axes.plot(xs, curve.mean, "o-", color=colours.CURVE, ms=3, label=label, zorder=3)
+    axes.plot(xs, curve.retained, "o-", color=colours.CURVE, ms=3, label=label, zorder=3)
     for level, text in legend.items():
         colour, dashes = colours.LEVELS[level]
         axes.plot(xs, curve.levels[level], color=colour, dashes=dashes, lw=1, label=printable(text))

@@ -6,16 +6,16 @@ from typing import Any
 from salcheck.report import agreement, facts, measures
 from salcheck.report.matrix import Matrix
 from salcheck.report.tables import RunTables, grouped, records
-from salcheck.report.wording import counted, joined, number
+from salcheck.report.wording import OUTCOMES, counted, joined, number
 from salcheck.stats.verdicts import FAILING, WORST_FIRST, joint_verdict
 
 CAVEAT = (
     "This check can refute an explainer. It cannot prove one faithful, and what it finds holds"
     " only for this model, these samples and these metrics."
 )
-MEASURES_CAVEAT = (
-    "What this run finds holds only for this model, these samples and these measures. A good score"
-    " does not show that a map depends on the model: a randomization checks that."
+UNCHECKED_CAVEAT = (
+    "What this run finds holds only for this model and these samples. It does not show that a map"
+    " depends on the model: a randomization checks that."
 )
 PREMISE = "A map that explains a model must change when the model is randomized."
 RETAINED = (
@@ -23,14 +23,24 @@ RETAINED = (
     " change, 0 if no more than chance is left. Lower is better."
 )
 NOTHING = "Nothing was compared: every cell was skipped or failed."
+NO_RECOMMENDATION = (
+    "The check asks only whether a map changes when the model is randomized. A pass is no"
+    " recommendation: noise that is seeded by the model's output passes too."
+)
 MEANINGS = {
-    "sensitive": "passes: less than {threshold:g} is retained, with 95% confidence",
-    "insensitive": "fails: more than {threshold:g} is retained, although the model has changed",
-    "unchanged": "fails: in some or all repeats, the metric sees no change in the map",
-    "inconclusive": "the evidence does not decide",
-    "undefined": "the maps cannot be compared",
-    "magnitude": "the map's absolute values: where it points",
-    "signed": "the map with its signs: what counts for the explained score, and what against",
+    "passes": "less than {threshold:g} is retained, with 95% confidence (saved as 'sensitive')",
+    "fails": "more than {threshold:g} is retained although the model has changed (saved as"
+    " 'insensitive'), or in some or all repeats the metric sees no change ('unchanged')",
+    "undecided": "the evidence does not decide (saved as 'inconclusive'), or the maps cannot be"
+    " compared ('undefined')",
+    "mixed": "it fails only in some views, by some metrics or under some randomizations",
+    "magnitude": "a view of a map: its absolute values, or where it points",
+    "signed": "a view of a map: what counts for the explained score, and what against",
+    "metric": "a score of how alike two maps are",
+    "stage": "one step of a randomization; the worst one decides",
+    "repeat": "one random draw of the randomized model",
+    "twin": "a model trained like the randomized one, but on the true labels; its map takes the"
+    " place of the trained map",
 }
 PERFORMANCE = {
     "training_accuracy": ("training accuracy", ".0%"),
@@ -38,19 +48,21 @@ PERFORMANCE = {
     "training_r2": ("training R²", "z.2f"),
     "held_out_r2": ("held-out R²", "z.2f"),
 }
+# For one explainer, and for several.
 VERBS = {
-    "unchanged": "fails",
-    "insensitive": "fails",
-    "undefined": "cannot be compared",
-    "inconclusive": "is inconclusive",
-    "sensitive": "passes",
+    "passes": ("passes", "pass"),
+    "fails": ("fails", "fail"),
+    "mixed": ("is mixed (it fails only in part)", "are mixed (they fail only in part)"),
+    "undecided": ("is undecided", "are undecided"),
+    "not checked": ("was not checked", "were not checked"),
 }
 
 
 def answer(result: RunTables, matrices: list[Matrix]) -> list[str]:
     """What a report opens with: one sentence, then how to take it."""
-    lines = []
-    if not matrices:
+    if matrices:
+        lines = _who_passed(_by_outcome(result, matrices))
+    else:
         lines = [without_verdicts(result), *map(_about_best, measures.all_measures(result)[:1])]
     for labels, views in agreement.same_maps(result).items():
         lines.append(
@@ -76,7 +88,8 @@ def without_verdicts(result: RunTables) -> str:
 
 
 def caveat(result: RunTables) -> str:
-    return MEASURES_CAVEAT if result.summary.empty and not result.measures.empty else CAVEAT
+    is_unchecked = result.summary.empty and without_verdicts(result) != NOTHING
+    return UNCHECKED_CAVEAT if is_unchecked else CAVEAT
 
 
 def plan(run: dict[str, Any]) -> dict[str, list[str]]:
@@ -87,14 +100,36 @@ def plan(run: dict[str, Any]) -> dict[str, list[str]]:
     return {name: [part] if isinstance(part, str) else part for name, part in parts.items()}
 
 
-def glossary(result: RunTables) -> dict[str, str]:
-    """The verdicts and views that occur in this result."""
-    used = {*result.summary["verdict"], *result.summary["view"], *result.measures["view"]}
-    return {
-        word: text.format_map(result.run["suite"])
-        for word, text in MEANINGS.items()
-        if word in used
-    }
+def rule(run: dict[str, Any]) -> str:
+    return (
+        f"A map passes if its whole interval lies below {run['suite']['threshold']:g} at every"
+        " stage, and fails if it lies above at any, or if the map is unchanged. With too little"
+        " evidence, as from few repeats or a model that hardly changed, it is undecided."
+    )
+
+
+def glossary(result: RunTables, matrices: list[Matrix]) -> dict[str, str]:
+    """The terms that occur in this result's findings."""
+    used = {OUTCOMES[cell.verdict] for cell in records(result.summary)}
+    used |= {*result.summary["view"], *result.measures["view"], *result.agreement["view"]}
+    used |= {*_by_outcome(result, matrices)}
+    for matrix in matrices:
+        used |= {"metric", "repeat", "stage" * (len(matrix.stages) > 1), "twin" * matrix.has_twin}
+    suite = result.run["suite"]
+    terms = {word: text.format_map(suite) for word, text in MEANINGS.items() if word in used}
+    return {m.randomization: m.description for m in matrices if m.description} | terms
+
+
+def evidence(matrices: list[Matrix]) -> dict[str, Any]:
+    """For each explainer, the cell to look at first: its first failure, or else its worst."""
+    cells = grouped((cell for matrix in matrices for cell in matrix.cells), "explainer")
+    order = [*WORST_FIRST, ""]
+    found = {}
+    for label, own in cells.items():
+        first = next((cell for cell in own if cell.verdict in FAILING), own[0])
+        alike = (cell for cell in own if cell.randomization == first.randomization)
+        found[label] = min(alike, key=lambda cell: (order.index(cell.verdict), -cell.retained))
+    return found
 
 
 def title(matrices: list[Matrix]) -> str:
@@ -166,6 +201,25 @@ def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
     return lines
 
 
+def _by_outcome(result: RunTables, matrices: list[Matrix]) -> dict[str, list[str]]:
+    found = dict[str, list[str]]()
+    for label, (outcome, *_) in by_explainer(result, matrices).items():
+        found.setdefault(outcome.partition(":")[0].rstrip(".").lower(), []).append(label)
+    return found
+
+
+def _who_passed(outcomes: dict[str, list[str]]) -> list[str]:
+    if outcomes.keys() <= {"no verdict", "not checked"}:
+        return ["No explainer gets a verdict: this run measures only how repeatable the maps are."]
+    clauses = ["No explainer passes"] * ("passes" not in outcomes)
+    for outcome, verbs in VERBS.items():
+        if labels := outcomes.get(outcome):
+            names = joined(labels) if outcome == "passes" else _some(labels)
+            clauses.append(f"{names} {verbs[len(labels) > 1]}")
+    clauses[0] += " the randomization check"
+    return [f"{'; '.join(clauses)}.", NO_RECOMMENDATION]
+
+
 def _some(labels: list[str]) -> str:
     return joined(labels) if len(labels) < 5 else counted(len(labels), "explainer")
 
@@ -173,13 +227,13 @@ def _some(labels: list[str]) -> str:
 def _about_best(measure: measures.Measure) -> str:
     if (best := measure.best) is None:
         return f"No explainer's map has a value by {measure.label}."
-    marks = {key: mark for key, mark in measure.marks.items() if key != (best.explainer, best.view)}
+    marks = measure.marks
     value = number(best.mean, measure.places)
-    text = f"The best mean by {measure.label} is {value}, for {best.explainer}'s {best.view} map"
-    if ties := list(marks.values()).count(measures.BEST):
+    text = f"The best mean by {measure.label} is {value}, for {best.explainer} ({best.view})"
+    if ties := list(marks.values()).count(measures.TIED):
         text += f"; {counted(ties, 'other row')} cannot be told from it"
     if rivals := {label: 0 for (label, _), mark in marks.items() if mark == measures.RIVAL}:
-        text += f"; it does not beat {joined(rivals)}, made without the model"
+        text += f"; it is not shown to beat {joined(rivals)}, made without the model"
     return f"{text}."
 
 
@@ -250,7 +304,7 @@ def _about_view(view: str, cells: list[Any]) -> str:
     for verdict, alike in groups.items():
         every = len(alike) == len(cells) > 1
         metrics = "every metric" if every else joined(cell.metric for cell in alike)
-        clauses.append(f"{VERBS[verdict]} by {metrics} ({_evidence(verdict, alike)})")
+        clauses.append(f"{VERBS[OUTCOMES[verdict]][0]} by {metrics} ({_evidence(verdict, alike)})")
     return f"The {view} map {joined(clauses)}."
 
 

@@ -10,7 +10,7 @@ from salcheck.report import agreement, findings, measures
 from salcheck.report.matrix import Matrix
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables
-from salcheck.report.wording import interval, number, printable
+from salcheck.report.wording import OUTCOMES, interval, number, printable
 
 # About as many small characters as fit beside the labels in the text of an article.
 LATEX_WIDTH = 80
@@ -19,7 +19,7 @@ _LATEX = (
     {c: f"\\{c}" for c in "&%$#_{}"}
     | {c: f"{{{c}}}" for c in "[]*`"}  # After `\\`, a bracket or star would be its argument.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "†": r"\dag{}"}
 )
 
 
@@ -29,7 +29,7 @@ def as_markdown(result: RunTables, matrices: list[Matrix]) -> str:
         head = ["explainer", "view", *map(_in_markdown, sheet.headings)]
         body = ([*map(_markdown, k), *map(_in_markdown, row)] for k, row in sheet.rows.items())
         lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
-        parts += [f"**{_markdown(sheet.title)}** {_markdown(sheet.caption)}", "\n".join(lines)]
+        parts += [f"**{_markdown(sheet.title)}.** {_markdown(sheet.caption)}", "\n".join(lines)]
     return "\n\n".join(parts or [_markdown(findings.without_verdicts(result))]) + "\n"
 
 
@@ -40,12 +40,16 @@ def as_latex(result: RunTables, matrices: list[Matrix]) -> str:
         widest = max(len(line) for e in entries for line in (e.text, e.interval, *e.notes))
         for index, sheet in enumerate(whole.split(max(1, LATEX_WIDTH // (widest + 4)))):
             caption = f"{sheet.title}, continued." if index else f"{sheet.title}. {sheet.caption}"
-            lines = [r"\begin{table}", r"\centering\footnotesize\tabcolsep=4pt"]
+            lines = [
+                r"\begin{table}",
+                r"\centering\footnotesize\tabcolsep=4pt\belowcaptionskip=4pt",
+            ]
             lines += [rf"\caption{{{_latex(caption)}}}"]
             lines += [rf"\begin{{tabular}}{{l{'c' * len(sheet.headings)}}}", r"\toprule"]
             lines += [*_latex_lines([Entry("explainer"), *sheet.headings]), r"\midrule"]
             for (explainer, view), row in sheet.rows.items():
                 lines += _latex_lines([Entry(explainer, notes=(view,)), *row])
+                lines[-1] += "[2pt]"
             parts.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"]))
     parts = parts or [_latex(findings.without_verdicts(result))]
     return "\n\n".join([r"% Needs \usepackage{booktabs}", *parts]) + "\n"
@@ -61,15 +65,16 @@ def _inert(value: object) -> object:
 
 
 def _sheets(result: RunTables, matrices: list[Matrix]) -> list[Sheet]:
+    own = [_of_matrix(result, matrix) for matrix in matrices]
     others = [] if matrices else agreement.sheets(result)
-    return [*map(_of_matrix, matrices), *measures.sheets(result, matrices), *others]
+    return [*own, *measures.sheets(result, matrices), *others]
 
 
-def _of_matrix(matrix: Matrix) -> Sheet:
+def _of_matrix(result: RunTables, matrix: Matrix) -> Sheet:
     rows = {
         names: [
             Entry(
-                f"{number(cell.retained)} {cell.verdict}".rstrip(),
+                f"{number(cell.retained)} {OUTCOMES[cell.verdict]}".rstrip(),
                 interval(cell.retained_low, cell.retained_high),
                 notes=(f"{cell.undefined} undefined",) * bool(cell.undefined),
             )
@@ -77,9 +82,11 @@ def _of_matrix(matrix: Matrix) -> Sheet:
         ]
         for names, cells in matrix.rows.items()
     }
-    judged = [findings.RETAINED, findings.CAVEAT] if matrix.judged else []
-    caption = " ".join([matrix.caption, "Brackets hold 95% intervals.", *judged])
-    return Sheet(matrix.randomization, caption, list(map(Entry, matrix.metrics)), rows)
+    rule = findings.rule(result.run)
+    judged = [findings.RETAINED, rule, findings.CAVEAT] if matrix.judged else []
+    caption = " ".join([matrix.description, "Brackets hold 95% intervals.", *judged]).lstrip()
+    title = f"Retained under {matrix.randomization} {matrix.scope}"
+    return Sheet(title, caption, list(map(Entry, matrix.metrics)), rows)
 
 
 def _in_markdown(entry: Entry) -> str:

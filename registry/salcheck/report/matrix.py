@@ -34,14 +34,20 @@ class Matrix:
         return "the twin's map" if self.has_twin else "the trained map"
 
     @property
-    def caption(self) -> str:
-        """What follows the randomization's label in a heading."""
+    def scope(self) -> str:
         scope = [counted(self.repeats, "repeat")]
         if len(self.stages) > 1:
             scope.insert(0, f"{'worst' if self.judged else 'highest'} of {len(self.stages)} stages")
+        if self.has_twin:
+            scope.append(f"against {self.reference}")
         if not self.judged:
             scope.append("here, higher is more repeatable")
-        return f"({', '.join(scope)}) {self.description}".rstrip()
+        return f"({', '.join(scope)})"
+
+    @property
+    def caption(self) -> str:
+        """What follows the randomization's label in a heading."""
+        return f"{self.scope} {self.description}".rstrip()
 
 
 def matrices(result: RunTables) -> list[Matrix]:

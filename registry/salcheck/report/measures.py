@@ -11,13 +11,15 @@ from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import counted, interval, number, places_for, with_interval
 
 LEVEL = 0.05
-BEST, RIVAL = "*", "!"
+BEST, TIED, RIVAL = "*", "†", "!"
 ABSENT = Entry("n/a")
+CONTROL = "A control is a map made without the model."
 KEY = {
-    "control": "A control is a map made without the model: an explainer should beat it.",
-    BEST: f"{BEST} marks the best row, and those that cannot be told from it (paired tests at"
-    f" {LEVEL:.0%}, with Holm's correction within a measure).",
-    RIVAL: f"{RIVAL} marks a control that the best row does not beat.",
+    "control": f"{CONTROL} An explainer should beat it.",
+    BEST: f"{BEST} marks the best mean. Rows are tested against it, paired by sample, at"
+    f" {LEVEL:.0%} with Holm's correction within a measure.",
+    TIED: f"{TIED} marks a row that cannot be told from the best.",
+    RIVAL: f"{RIVAL} marks a control that the best is not shown to beat.",
     ABSENT.text: f"{ABSENT.text}: the measure does not apply to this row.",
 }
 
@@ -81,10 +83,10 @@ def _marks(
         if winner == leader:
             beaten.add(loser)
     return {
-        key: RIVAL if row.kind == "control" else BEST
+        key: RIVAL if row.kind == "control" else TIED
         for key, row in trained.items()
         if key not in beaten and not math.isnan(row.mean)
-    }
+    } | {leader: BEST}
 
 
 def _trained(result: RunTables, found: list[Measure]) -> Sheet:

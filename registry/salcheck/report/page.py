@@ -93,7 +93,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     made.globals |= {"facts": facts, "findings": findings, "measures": measures, "colours": colours}
-    made.globals |= {"agreement": agreement}
+    made.globals |= {"agreement": agreement, "OUTCOMES": wording.OUTCOMES}
     made.globals |= {"Chart": Chart, "grouped": grouped, "interval": wording.interval}
     made.filters |= {"number": wording.number, "counted": wording.counted}
     made.filters |= {"data_url": tiles.data_url, "setting": _setting}

@@ -13,10 +13,10 @@ from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables
 from salcheck.report.text import STYLES, bullets, console, listing, plain, print_all, section, table
-from salcheck.report.wording import number
+from salcheck.report.wording import OUTCOMES, number
 
 LABEL_WIDTH, VIEW_WIDTH, CELL_WIDTH, ENTRY_WIDTH = 30, 11, 20, 40
-MARK_STYLES = {measures.BEST: "bold", measures.RIVAL: "dark_orange"}
+MARK_STYLES = {measures.BEST: "bold blue", measures.TIED: "blue", measures.RIVAL: "dark_orange"}
 
 
 def as_text(result: RunTables) -> str:
@@ -29,8 +29,8 @@ def show(result: RunTables, out: Console) -> None:
     print_all(_parts(result, out.width), out)
 
 
-def verdict_cell(retained: float, verdict: str) -> Text:
-    return plain(f"{number(retained):>5} {verdict:12}", STYLES.get(verdict, ""))
+def outcome_cell(retained: float, outcome: str) -> Text:
+    return plain(f"{number(retained):>5} {outcome:9}", STYLES.get(outcome, ""))
 
 
 def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
@@ -45,7 +45,7 @@ def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
     if found:
         premise = plain(f"{findings.PREMISE} {findings.RETAINED}")
         yield from section(findings.title(found), premise)
-    if terms := findings.glossary(result):
+    if terms := findings.glossary(result, found):
         yield from ("", listing(terms))
     if found:
         yield from ("", listing(findings.by_explainer(result, found)))
@@ -74,8 +74,11 @@ def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
     for start in range(0, len(matrix.metrics), across):
         shown = slice(start, start + across)
         rows = (
-            [*map(plain, names), *(verdict_cell(c.retained, c.verdict) for c in cells[shown])]
-            for names, cells in matrix.rows.items()
+            [
+                *map(plain, names),
+                *(outcome_cell(c.retained, OUTCOMES[c.verdict]) for c in row[shown]),
+            ]
+            for names, row in matrix.rows.items()
         )
         made = table(["explainer", "view", *matrix.metrics[shown]], rows)
         made.columns[0].max_width = LABEL_WIDTH
@@ -90,7 +93,7 @@ def _sheet_tables(sheet: Sheet, width: int) -> Iterator[RenderableType]:
     widest = max(cell_len(line) for entry in entries for line in _entry(entry).plain.splitlines())
     widest = min(widest, ENTRY_WIDTH)
     for part in sheet.split(max(1, (width - max(label, 9) - VIEW_WIDTH) // (widest + 2))):
-        rows = ([*names, *map(_entry, row)] for names, row in part.rows.items())
+        rows = ([*map(plain, names), *map(_entry, row)] for names, row in part.rows.items())
         made = table(["explainer", "view", *map(_entry, part.headings)], rows)
         made.columns[0].max_width = LABEL_WIDTH
         for column in made.columns[2:]:

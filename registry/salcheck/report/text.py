@@ -11,7 +11,7 @@ from rich.text import Text
 from salcheck.report.wording import printable
 
 WIDTH = 100
-STYLES = {"sensitive": "blue", "insensitive": "dark_orange", "unchanged": "bold dark_orange"}
+STYLES = {"passes": "blue", "fails": "dark_orange"}
 
 
 def console(**options: Any) -> Console:

@@ -3,6 +3,16 @@
 import math
 from collections.abc import Iterable
 
+# A report has one word for each outcome. The tables' finer verdicts say why.
+OUTCOMES = {
+    "sensitive": "passes",
+    "insensitive": "fails",
+    "unchanged": "fails",
+    "inconclusive": "undecided",
+    "undefined": "undecided",
+    "": "",
+}
+
 
 def printable(value: object) -> str:
     """One line, without the control characters that a terminal or a typesetter would obey."""

@@ -94,7 +94,7 @@ class Result(RunTables):
     def plot_curves(
         self, randomization: str | None = None, view: str | None = None, metric: str | None = None
     ) -> "Figure":
-        """Similarity against stage: explainers down; every metric across, unless one is named."""
+        """`retained` against stage: explainers down; every metric across, unless one is named."""
         from salcheck.report.figures import plot_curves
 
         return plot_curves(self, randomization, view, metric)
