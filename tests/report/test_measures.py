@@ -131,8 +131,8 @@ def test_a_run_without_randomization_reads_as_complete(tmp_path):
     pictured = {image["alt"] for image in Page(as_page(result)).all("img")}
     assert pictured == {"input", "wide", "sharp", HOSTILE[2], "holed"}
     assert "randomizations none" in dry_run(result)
-    assert result.verdicts.empty
-    for missing in (result.matrix, result.plot_matrix, result.plot_curves):
+    assert result.verdicts.empty and result.matrix().empty
+    for missing in (result.plot_matrix, result.plot_curves):
         with pytest.raises(SalcheckError, match="with no randomization"):
             missing()
     command("report", saved(result, tmp_path), "--figures", "png")

@@ -47,8 +47,6 @@ class Result(RunTables):
 
         `values` is any column of the summary. With `by_stage`, every stage has a column.
         """
-        if self.summary.empty:
-            raise SalcheckError(f"there is no matrix. {findings.without_verdicts(self)}")
         if values not in self.summary:
             raise SalcheckError(
                 f"the summary has no column {values!r}. {suggest(values, self.summary.columns)}"
