@@ -1,0 +1,97 @@
+from collections.abc import Iterator
+from functools import reduce
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from salcheck import Batch, explainer
+from salcheck_plugins.explainers.budget import coarse_units, samples_for
+from salcheck_plugins.limits import Draws
+from salcheck_plugins.removal.fills import Fill, baseline_for, like_inputs, or_usual
+from salcheck_plugins.removal.units import Patch
+
+TREND_DEGREE = 3
+
+
+@explainer(rows_cycle=True)
+def rise(
+    batch: Batch,
+    *,
+    samples: Draws | None = None,
+    patch: Patch = None,
+    keep: Annotated[float, Field(gt=0, lt=1)] = 0.5,
+    baseline: Fill = None,
+) -> Tensor:
+    """RISE: how far the score is above its mean under the random masks that show a position."""
+    fills = baseline_for(batch, or_usual(batch, baseline)).split(1)
+    each = zip(batch.split(1), coarse_units(batch, patch).labels, fills, strict=True)
+    return torch.stack(
+        [_map(one, Masks(labels, samples, keep, *one.seeds), fill) for one, labels, fill in each]
+    )
+
+
+class Masks:
+    """One input's masks: a coin flip for each patch, enlarged linearly and shifted at random.
+
+    Patches of one position, such as a table's features, are kept or taken out whole.
+    """
+
+    def __init__(self, labels: Tensor, samples: int | None, keep: float, seed: int) -> None:
+        from scipy.ndimage import find_objects
+
+        self.valid = labels >= 0
+        lines = [along.unique().cpu() for along in self.valid.nonzero().T]
+        patches = find_objects(labels.cpu().numpy()[np.ix_(*lines)] + 1)
+        sides = np.max([[along.stop - along.start for along in box] for box in patches], 0).tolist()
+        count = samples_for(len(patches), samples)
+        generator = np.random.default_rng([seed, *b"rise"])
+        # For each axis: each position's place among the flips, under each mask's shift.
+        self._places, cells = [], []
+        for used, side, size in zip(lines, sides, labels.shape, strict=True):
+            steps = torch.searchsorted(used, torch.arange(size)).clamp(max=len(used) - 1)
+            shifts = torch.from_numpy(generator.integers(side, size=(count, 1)))
+            self._places.append((steps, shifts, side))
+            cells.append(-(-(len(used) + side - 2) // side) + 1)
+        self._flips = torch.from_numpy(generator.random((count, *cells)) < keep)
+
+    def pieces(self, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The masks, `[rows, *positions]` at a time. They are 0 where positions do not count."""
+        device = self.valid.device
+        for start in range(0, len(self._flips), rows):
+            masks = self._flips[start : start + rows].to(device, dtype)
+            for steps, shifts, side in self._places:
+                places = (steps + shifts[start : start + rows]).to(device, dtype) / side
+                cells = torch.arange(masks.shape[1], device=device)
+                weights = (1 - (places[:, None] - cells[:, None]).abs()).clamp(min=0)
+                masks = torch.einsum("nc...,ncp->n...p", masks, weights)
+            yield masks * self.valid
+
+
+@torch.no_grad()
+def _map(sample: Batch, masks: Masks, fill: Tensor) -> Tensor:
+    inputs, rows = sample.inputs, sample.max_rows
+    dtype = torch.promote_types(inputs.dtype, torch.float32)
+    answers = [
+        (sample.score(fill + (inputs - fill) * like_inputs(sample, some)), some.flatten(1).sum(1))
+        for some in masks.pieces(rows, dtype)
+    ]
+    scores, shown = (torch.cat(each).cpu().double() for each in zip(*answers, strict=True))
+    scores -= scores.mean()
+    # Every model responds to how much a mask shows. Left in the scores, that trend would print
+    # the masks' own pattern on every model's map. So it is shared equally among the positions.
+    trend = _trend(scores, shown)
+    factors = torch.stack([scores - trend, torch.ones_like(scores)]).to(inputs.device, dtype)
+    pieces = zip(factors.split(rows, 1), masks.pieces(rows, dtype), strict=True)
+    total, coverage = reduce(torch.add, (torch.tensordot(some, m, 1) for some, m in pieces))
+    return (total / coverage + float(trend @ shown / shown.sum())).where(coverage > 0, 0)
+
+
+def _trend(scores: Tensor, shown: Tensor) -> Tensor:
+    """The polynomial of `shown` that fits the scores best."""
+    standard = ((shown - shown.mean()) / shown.std()).nan_to_num()
+    powers = torch.linalg.vander(standard, N=TREND_DEGREE + 1)
+    trend: Tensor = powers @ (torch.linalg.pinv(powers) @ scores)
+    return trend
