@@ -165,6 +165,19 @@ def test_a_map_ignores_padding_and_neighbours(name, shape):
     zoo.assert_same_maps(explain(name, model, F.pad(inputs, margins), one_by_one, **options), found)
 
 
+@pytest.mark.parametrize("name", ALL)
+def test_sequences_of_unequal_length_get_a_value_for_each_token(name):
+    def body(m, x, mask):
+        return (m.a(x) * mask[..., None]).sum(1)
+
+    model, inputs = zoo.Custom(body, a=nn.Linear(4, 2, bias=False)), zoo.images(3, (13, 4)) - 0.5
+    mask = torch.arange(13) < torch.tensor([13, 1, 5])[:, None]
+    settings = {"extra_inputs": {"mask": mask}, "valid": mask, "channel_axis": 2}
+    terms = (inputs @ model.a.weight[0].detach() * mask)[..., None]
+    share, within = (0.5, 0.2) if name == "rise" else (1, 1e-4)
+    zoo.assert_same_maps(explain(name, model, inputs, settings), share * terms, within)
+
+
 def test_lime_and_kernel_shap_share_their_passes_and_try_no_set_twice():
     inputs, rows = zoo.images(3, (6,)), []
     counted = scored_by(lambda x: rows.append(len(x)) or x.prod(1))
@@ -185,6 +198,8 @@ def test_too_few_samples_are_refused_and_the_default_grows_with_the_units(name):
         explain(name, model, inputs, samples=1024, baseline=0)
     found = explain(name, model, inputs, baseline=0)
     assert salcheck.compare("pearson", found, inputs * weights) > 0.9
+    with pytest.raises(salcheck.SalcheckError, match="2049 units"):
+        explain(name, scored_by(lambda x: x.sum(1)), zoo.images(2, (2049,)))
 
 
 def test_nothing_is_retained_by_the_partition_or_the_masks_alone():
@@ -196,12 +211,12 @@ def test_nothing_is_retained_by_the_partition_or_the_masks_alone():
         {"name": "rise", "patch": 6, "samples": 100},
         {"name": "lime", "segments": 16, "samples": 150},
         {"name": "kernel_shap", "patch": 6, "samples": 100},  # The last patches are narrow.
-        {"name": "occlusion", "window": 4, "stride": 4},
+        {"name": "occlusion", "window": 3, "stride": 3},
     ]
-    inputs = blobs(24, 20).double()
+    model = zoo.Custom(body, a=nn.Linear(3 * 21 * 21, 2).double())
     summary = zoo.run(
-        zoo.Custom(body, a=nn.Linear(1200, 2).double()), inputs, 0, explainers=explainers, metrics=METRICS,
-        randomizations=["full"], channel_axis=1, valid=torch.ones(24, 20, 20),
+        model, blobs(16, 21).double(), 0, explainers=explainers, metrics=METRICS,
+        randomizations=["full"], channel_axis=1, valid=torch.ones(16, 21, 21),
     ).summary  # fmt: skip
     assert len(summary) == 4 * 2 * 4
     assert summary["retained"].abs().max() < 0.2
@@ -214,7 +229,7 @@ def test_values_on_superpixels_that_ignore_the_model_are_unchanged():
 
     model = zoo.plain_cnn()
     result = zoo.run(
-        model, blobs(6, 20), explainers=[fake], metrics=METRICS, randomizations=["full"]
+        model, blobs(3, 21), explainers=[fake], metrics=METRICS, randomizations=["full"]
     )
     assert list(result.summary["verdict"]) == ["unchanged"] * 8
 

@@ -2,12 +2,13 @@
 
 import math
 
-from salcheck import Batch, OptionError
-from salcheck_plugins.limits import MOST_PASSES
+from salcheck import Batch, NotApplicable, OptionError
 from salcheck_plugins.removal.units import Patch, Units, units_of
 
 USUAL_SAMPLES = 1024
 USUAL_PER_UNIT, LEAST_PER_UNIT = 10, 6
+# The draws take the square of this number in memory.
+MOST_UNITS = 2048
 
 
 def coarse_units(batch: Batch, patch: Patch, segments: int | None = None) -> Units:
@@ -17,10 +18,12 @@ def coarse_units(batch: Batch, patch: Patch, segments: int | None = None) -> Uni
 
 def samples_for(units: int, samples: int | None, enough: float = math.inf) -> int:
     """The passes for one input. `enough` of them are never too few."""
-    least = min(LEAST_PER_UNIT * units, enough)
-    if samples is None:
-        samples = min(max(USUAL_SAMPLES, USUAL_PER_UNIT * units), MOST_PASSES)
-    if samples < least:
+    if units > MOST_UNITS:
+        raise NotApplicable(
+            f"an input has {units} units, and it takes at most {MOST_UNITS}. Use a larger `patch`."
+        )
+    samples = samples or max(USUAL_SAMPLES, USUAL_PER_UNIT * units)
+    if samples < (least := min(LEAST_PER_UNIT * units, enough)):
         raise OptionError(
             "samples",
             f"{samples} are too few for an input of {units} units, which needs {least}."

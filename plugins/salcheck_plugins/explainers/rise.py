@@ -42,32 +42,33 @@ class Masks:
     def __init__(self, labels: Tensor, samples: int | None, keep: float, seed: int) -> None:
         from scipy.ndimage import find_objects
 
-        self.valid = labels >= 0
-        lines = [along.unique().cpu() for along in self.valid.nonzero().T]
+        self._valid = labels >= 0
+        lines = [along.unique().cpu() for along in self._valid.nonzero().T]
         patches = find_objects(labels.cpu().numpy()[np.ix_(*lines)] + 1)
         sides = np.max([[along.stop - along.start for along in box] for box in patches], 0).tolist()
         count = samples_for(len(patches), samples)
         generator = np.random.default_rng([seed, *b"rise"])
-        # For each axis: each position's place among the flips, under each mask's shift.
-        self._places, cells = [], []
-        for used, side, size in zip(lines, sides, labels.shape, strict=True):
-            steps = torch.searchsorted(used, torch.arange(size)).clamp(max=len(used) - 1)
-            shifts = torch.from_numpy(generator.integers(side, size=(count, 1)))
-            self._places.append((steps, shifts, side))
-            cells.append(-(-(len(used) + side - 2) // side) + 1)
+        self._enlargers = list(map(_enlarger, lines, sides, labels.shape))
+        self._shifts = [torch.from_numpy(generator.integers(side, size=count)) for side in sides]
+        cells = [enlarger.shape[1] for enlarger in self._enlargers]
         self._flips = torch.from_numpy(generator.random((count, *cells)) < keep)
 
     def pieces(self, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
         """The masks, `[rows, *positions]` at a time. They are 0 where positions do not count."""
-        device = self.valid.device
         for start in range(0, len(self._flips), rows):
-            masks = self._flips[start : start + rows].to(device, dtype)
-            for steps, shifts, side in self._places:
-                places = (steps + shifts[start : start + rows]).to(device, dtype) / side
-                cells = torch.arange(masks.shape[1], device=device)
-                weights = (1 - (places[:, None] - cells[:, None]).abs()).clamp(min=0)
+            masks = self._flips[start : start + rows].to(self._valid.device, dtype)
+            for enlarger, shifts in zip(self._enlargers, self._shifts, strict=True):
+                weights = enlarger[shifts[start : start + rows]].to(masks)
                 masks = torch.einsum("nc...,ncp->n...p", masks, weights)
-            yield masks * self.valid
+            yield masks * self._valid
+
+
+def _enlarger(lines: Tensor, side: int, size: int) -> Tensor:
+    """`[shifts, flips, size]`: linear interpolation along one axis, over its valid `lines`."""
+    steps = torch.searchsorted(lines, torch.arange(size)).clamp(max=len(lines) - 1)
+    places = (steps + torch.arange(side)[:, None, None]) / side
+    flips = torch.arange(int(places.max().ceil()) + 1)
+    return (1 - (places - flips[:, None]).abs()).clamp(min=0)
 
 
 @torch.no_grad()
@@ -75,8 +76,8 @@ def _map(sample: Batch, masks: Masks, fill: Tensor) -> Tensor:
     inputs, rows = sample.inputs, sample.max_rows
     dtype = torch.promote_types(inputs.dtype, torch.float32)
     answers = [
-        (sample.score(fill + (inputs - fill) * like_inputs(sample, some)), some.flatten(1).sum(1))
-        for some in masks.pieces(rows, dtype)
+        (sample.score(fill.lerp(inputs, like_inputs(sample, m).to(inputs))), m.flatten(1).sum(1))
+        for m in masks.pieces(rows, dtype)
     ]
     scores, shown = (torch.cat(each).cpu().double() for each in zip(*answers, strict=True))
     scores -= scores.mean()
