@@ -248,6 +248,19 @@ def test_chance_keeps_irregular_parts_and_how_values_follow_their_areas(power):
     assert_close(moved, one, rtol=0.15, atol=0)
 
 
+def test_chance_rolls_the_sums_of_unequal_patches_if_they_are_shared_out_and_else_the_values():
+    sides, values = torch.tensor([6, 6, 6, 2]), 1 + zoo.images(1, (4, 4))
+    areas = sides[:, None] * sides
+
+    def enlarged(cells):
+        return cells.repeat_interleave(sides, 1).repeat_interleave(sides, 2)
+
+    for divisor in (1, areas):
+        moved = shifted(enlarged(values / divisor), np.array([[0.25, 0.5, 0, 0]]))
+        expected = enlarged(values.roll((-1, -2), (1, 2)) / divisor)
+        assert_close(moved, expected, rtol=0.2, atol=0)
+
+
 def test_chance_rolls_maps_that_are_flat_but_have_no_parts():
     smooth = F.interpolate(zoo.images(1, (1, 3, 3)), 40, mode="bicubic")[0, 0]
     maps = torch.stack([smooth, smooth.clamp(max=0.4), (smooth * 20).round(), (smooth > 0.5) + 1.0])

@@ -87,7 +87,7 @@ def _map(sample: Batch, masks: Masks, fill: Tensor) -> Tensor:
     factors = torch.stack([scores - trend, torch.ones_like(scores)]).to(inputs.device, dtype)
     pieces = zip(factors.split(rows, 1), masks.pieces(rows, dtype), strict=True)
     total, coverage = reduce(torch.add, (torch.tensordot(some, m, 1) for some, m in pieces))
-    return (total / coverage + float(trend @ shown / shown.sum())).where(coverage > 0, 0)
+    return torch.where(coverage > 0, total / coverage + float(trend @ shown / shown.sum()), 0)
 
 
 def _trend(scores: Tensor, shown: Tensor) -> Tensor:

@@ -135,4 +135,5 @@ def _differences(kept: Tensor, scores: Tensor, weights: Tensor) -> Tensor:
     totals = table.new_zeros(count + 1, count + 1).index_add_(0, sizes, table)
     table -= totals[sizes] / sizes.bincount()[sizes, None]
     moments = (weights * table[:, :-1].T) @ table
-    return torch.linalg.pinv(moments[:, :-1], rtol=1e-12, hermitian=True) @ moments[:, -1]
+    inverse: Tensor = torch.linalg.pinv(moments[:, :-1], rtol=1e-12, hermitian=True)
+    return inverse @ moments[:, -1]

@@ -85,7 +85,7 @@ def _among_parts(one: Tensor, fractions: NDArray[np.float64]) -> Tensor | None:
     power = _power_of_area(values, areas)
     if grid is not None and power > SHARED_OUT:
         return None
-    return values[sources] * (areas[parts] / areas[sources]).to(one) ** power
+    return torch.mul(values[sources], (areas[parts] / areas[sources]).to(one) ** power)
 
 
 def _are_parts(values: Tensor, areas: Tensor) -> bool:
