@@ -1,6 +1,7 @@
 """The careful hand-written loop and Quantus, each as a skilled user would write them."""
 
 import copy
+from contextlib import ExitStack
 
 import numpy as np
 import shap
@@ -9,6 +10,7 @@ from captum import attr
 from scipy.stats import spearmanr
 from skimage.metrics import structural_similarity
 from torch import nn
+from torchcam import methods
 
 from salcheck.seeding import derive  # Only so that both sides draw the same weights and noise.
 
@@ -22,13 +24,60 @@ class OneLogit(nn.Module):
         return self.model(x)[:, self.target, None]
 
 
+class HiResCAM(methods.LayerCAM):
+    """torchcam has none."""
+
+    def _get_weights(self, class_idx, scores, **options):
+        self._backprop(scores, class_idx, **options)
+        return self.hook_g
+
+
+class GradCAMpp(methods.GradCAMpp):
+    """The paper's weights. torchcam 0.5 leaves out the division, and pytorch-grad-cam adds 1e-6."""
+
+    def _get_weights(self, class_idx, scores, **options):
+        self._backprop(scores, class_idx, **options)
+        (a,), (g,) = self.hook_a, self.hook_g
+        alpha = g**2 / (2 * g**2 + a.sum((2, 3), keepdim=True) * g**3)
+        return [(alpha * g).where(g > 0, 0).sum((2, 3))]
+
+
+CAMS = {
+    "gradcam": methods.GradCAM,
+    "gradcam_pp": GradCAMpp,
+    "hirescam": HiResCAM,
+    "layercam": methods.LayerCAM,
+    "xgradcam": methods.XGradCAM,
+}
+
+
+def cams(specs, model, inputs, targets):
+    """Several of torchcam's maps from one forward pass."""
+    with ExitStack() as stack:
+        hooked = {s["name"]: stack.enter_context(CAMS[s["name"]](model, s["layer"])) for s in specs}
+        scores, maps = model(inputs), {}
+        for name, method in hooked.items():
+            (coarse,) = method(targets.tolist(), scores, normalized=False, retain_graph=True)
+            enlarged = nn.functional.interpolate(coarse[:, None], inputs.shape[2:], mode="bilinear")
+            maps[name] = enlarged[:, 0].numpy()
+    return maps
+
+
 class Explainers:
-    """Magnitude maps from Captum and SHAP, batched. SHAP's explainers are built once a class."""
+    """Batched magnitude maps from Captum, SHAP and torchcam. SHAP's are built once a class."""
 
     def __init__(self, workload, rows):
         self.workload, self.rows, self.shaps = workload, rows, {}
 
+    def all(self, *data):
+        specs = self.workload.explainers
+        if len(specs) > 1 and all(spec["name"] in CAMS for spec in specs):
+            return cams(specs, *data)
+        return {spec["name"]: self(spec, *data) for spec in specs}
+
     def __call__(self, spec, model, inputs, targets):
+        if not hasattr(self, spec["name"]):
+            return cams([spec], model, inputs, targets)[spec["name"]]
         options = {key: value for key, value in spec.items() if key != "name"}
         maps = getattr(self, spec["name"])(
             model, inputs.detach().requires_grad_(), targets, **options
@@ -98,25 +147,33 @@ def _score(metric, first, second):
     return [metric(a, b) if np.ptp(a) and np.ptp(b) else np.nan for a, b in pairs]
 
 
+def _redraw(model, root, repeat):
+    if not root:
+        torch.default_generator.manual_seed(derive(0, "draw", repeat, root))
+        for token in model.parameters(recurse=False):
+            nn.init.normal_(token, std=0.02)
+        return
+    for name, module in model.get_submodule(root).named_modules(prefix=root):
+        if hasattr(module, "reset_parameters"):
+            torch.default_generator.manual_seed(derive(0, "draw", repeat, name))
+            module.reset_parameters()
+
+
 def careful_loop(workload, rows):
     """Each map is computed once, and one copy of the model serves every stage and repeat."""
     explain, model = Explainers(workload, rows), copy.deepcopy(workload.model)
     data = model, workload.inputs, workload.targets
-    trained = {spec["name"]: explain(spec, *data) for spec in workload.explainers}
+    trained = explain.all(*data)
     values = {}
     for repeat in range(workload.repeats):
         model.load_state_dict(workload.model.state_dict())
         for stage, roots in workload.stages.items():
             for root in roots:
-                for name, module in model.get_submodule(root).named_modules(prefix=root):
-                    if hasattr(module, "reset_parameters"):
-                        torch.default_generator.manual_seed(derive(0, "draw", repeat, name))
-                        module.reset_parameters()
-            for spec in workload.explainers:
-                maps = explain(spec, *data)
+                _redraw(model, root, repeat)
+            for explainer, maps in explain.all(*data).items():
                 for name, metric in METRICS.items():
-                    key = spec["name"], stage, name, repeat
-                    values[key] = _score(metric, trained[spec["name"]], maps)
+                    key = explainer, stage, name, repeat
+                    values[key] = _score(metric, trained[explainer], maps)
     return values
 
 

@@ -1,4 +1,4 @@
-"""The five workloads on which salcheck is compared with its peers."""
+"""The workloads on which salcheck is compared with its peers."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,10 @@ CAM = {"name": "gradcam", "layer": "layer4"}
 
 @dataclass
 class Workload:
-    """`stages` lists, from the output down, the modules that each stage adds to the cascade."""
+    """`stages` lists, from the output down, the modules that each stage adds to the cascade.
+
+    "" stands for the model's own parameters, such as a class token.
+    """
 
     model: nn.Module
     inputs: Tensor
@@ -59,22 +62,35 @@ def path():
     return _on_resnet(1, {"name": "integrated_gradients", "steps": 16})
 
 
-WORKLOADS = {make.__name__: make for make in (lab, card, cam, shared, path)}
+def cams():
+    names = "gradcam", "gradcam_pp", "hirescam", "layercam", "xgradcam"
+    return _on_resnet(8, *(CAM | {"name": name} for name in names))
+
+
+def vit():
+    model, inputs = model_and_photos("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    stages = {name: [name] for name in ("head", *(f"blocks.{n}" for n in range(11, -1, -1)))}
+    stages |= {"blocks.11": ["blocks.11", "norm"], "patch_embed": ["patch_embed", ""]}
+    explainers = [{"name": "gradient"}, {"name": "input_x_gradient"}]
+    return Workload(model, inputs[:4], explainers, "cascading", stages, 3)
+
+
+WORKLOADS = {make.__name__: make for make in (lab, card, cam, shared, path, cams, vit)}
 
 
 @cache
-def resnet_and_photos():
-    """Pretrained ResNet-18, and eight photos: scikit-image's six, and two of them mirrored."""
+def model_and_photos(name):
+    """A pretrained model, and eight photos: scikit-image's six, and two of them mirrored."""
     import timm
 
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    model = timm.create_model(name, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     inputs = torch.stack([prepare(photo.convert("RGB")) for photo in photos.dataset()["inputs"]])
     return model, torch.cat([inputs, inputs[:2].flip(3)])
 
 
 def _on_resnet(count, *explainers):
-    model, inputs = resnet_and_photos()
+    model, inputs = model_and_photos("resnet18.a1_in1k")
     blocks = [f"layer{layer}.{block}" for layer in (4, 3, 2, 1) for block in (1, 0)]
     stages = {name: [name] for name in ("fc", *blocks)} | {"conv1": ["conv1", "bn1"]}
     return Workload(model, inputs[:count], list(explainers), "cascading", stages, 3)
