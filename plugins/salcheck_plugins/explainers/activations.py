@@ -12,9 +12,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from salcheck import Batch, NotApplicable
+from salcheck import Batch, Intercept, NotApplicable
 
 Rules = dict[str, Callable[..., nn.Module]]
 """For the name of a function, how to make its module from the arguments after the input."""
@@ -48,26 +47,26 @@ _GATES |= {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _PRODUCT = "products of activations"
 
 
-class _Router(TorchFunctionMode):
+class _Router:
     """In the first pass, makes a module for each call; in later ones, calls it."""
 
     def __init__(self, rules: Rules, points: nn.ModuleList) -> None:
-        super().__init__()
         self.rules, self.points = rules, points
         self.seen: set[str] = set()
         self.names: list[str] = []
         self.position: int | None = None
         self.latest: Tensor | None = None
 
-    def __exit__(self, *error: Any) -> None:
-        # Its graph leads back here through Captum's hooks, in a cycle that is never collected.
-        self.latest = None
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+    def run(self, model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        try:
+            with Intercept(self._route):
+                return model(inputs)
+        finally:
+            # Its graph leads back here through Captum's hooks, in a cycle that is never collected.
+            self.latest = None
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        called, kwargs = getattr(func, "__name__", ""), kwargs or {}
+    def _route(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        called = getattr(func, "__name__", "")
         name = called.removesuffix("_")
         varying = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
         if self.position is None and varying:
@@ -97,15 +96,11 @@ class Routed(nn.Module):
         self.points = nn.ModuleList()
         self.router = _Router(rules, self.points)
         self.function = batch.model.requires_grad_(False).__call__
-        inputs = batch.inputs.detach().requires_grad_().clone()
-        with self.router:
-            self.function(inputs)
+        self.router.run(self.function, batch.inputs.detach().requires_grad_().clone())
 
     def forward(self, inputs: Tensor) -> Tensor:
         self.router.position = 0
-        with self.router:
-            logits: Tensor = self.function(inputs.clone())
-        return logits
+        return self.router.run(self.function, inputs.clone())
 
 
 def with_guided_rule(batch: Batch) -> Routed:

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_flatten
 
 from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.fast.folding import find_folds, skip_norm
-from salcheck.model.fast.intercept import Intercept
 from salcheck.model.fast.pooling import LateRelus
 from salcheck.model.fast.replay import Recorded, Tape
 from salcheck.model.fast.sharing import shareable
 from salcheck.model.fast.stem import Stem, is_stem
+from salcheck.model.intercept import Intercept
 from salcheck.model.layers import Blocks, is_within
 from salcheck.model.places.taps import Tap
 from salcheck.model.trace import Trace
@@ -151,7 +151,7 @@ class FastCopy(ModelCopy):
             self._session = tape, unchanged, Counter()
         self._relus.suspend_for(tapped)
         try:
-            with Intercept(["view"], _view_as_reshape) if self.lenient else nullcontext():
+            with Intercept(_view_as_reshape, ["view"]) if self.lenient else nullcontext():
                 yield
         finally:
             self._relus.suspend_for(())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from salcheck.model.fast.intercept import intercept
+from salcheck.model.fast.rules import intercept
 from salcheck.model.trace import Trace
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from salcheck.model.fast.intercept import intercept
+from salcheck.model.fast.rules import intercept
 from salcheck.model.places.taps import Tap
 from salcheck.model.trace import Op, Trace
 

@@ -1,0 +1,29 @@
+"""Sees or changes the single operations of a pass, whether they are modules or functions."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from salcheck.model.trace import operation_name
+
+Rule = Callable[..., Any]
+"""Called in an operation's place, with the operation and its arguments."""
+
+
+class Intercept(TorchFunctionMode):
+    """Within `with`, calls `rule(function, *args, **kwargs)` in the place of torch's functions.
+
+    It holds for those with these `names`, or for all. The rule's own calls are left alone.
+    """
+
+    def __init__(self, rule: Rule, names: Collection[str] | None = None) -> None:
+        super().__init__()
+        self._rule, self._names = rule, names
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self._names is None or operation_name(func) in self._names:
+            return self._rule(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
