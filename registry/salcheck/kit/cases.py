@@ -1,7 +1,7 @@
 """The small models and inputs that plugins are tried on."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -73,11 +73,16 @@ class Case:
         return self.maps[moved.indices] + change
 
 
-def small_cases() -> Iterator[Case]:
+def small_cases(tried: Collection[str] = ()) -> Iterator[Case]:
+    """`tried` gathers those that a plugin accepts. One that accepts none gets a transformer."""
     for name, shape in SHAPES.items():
         with seeded("kit", name):
             model = _classifier(shape)
         yield Case(name, model, _uneven(shape, "inputs"))
+    if not tried:
+        with seeded("kit", "transformer"):
+            model = _Transformer()
+        yield Case("a transformer", model, _uneven(SHAPES["images"], "inputs"))
 
 
 def task_cases() -> Iterator[Case]:
@@ -97,6 +102,23 @@ class _Detector(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         slots = self.cells(images).flatten(2).mT
         return {"logits": slots[..., :CLASSES], "pred_boxes": slots[..., CLASSES:].sigmoid()}
+
+
+class _Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches, self.token = nn.Conv2d(3, 8, 4, 4), nn.Embedding(1, 8)
+        self.block1, self.block2 = (
+            nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Linear(8, CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        token = self.token.weight.expand(len(images), 1, -1)
+        tokens = torch.cat([token, self.patches(images).flatten(2).mT], 1)
+        logits: Tensor = self.head(self.block2(self.block1(tokens))[:, 0])
+        return logits
 
 
 def own_case(model: Any, inputs: Any, examined: bool) -> Case:

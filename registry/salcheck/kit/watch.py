@@ -14,7 +14,7 @@ from salcheck.model.copies import tensors_of
 from salcheck.process import HOOKS, ProcessState
 
 _VALUES = ("inputs", "targets", "masks", "valid", "region", "model", "forward")
-_METHODS = ("gradient", "layer", "noise", "uniform", "background", "shared")
+_METHODS = ("gradient", "layer", "attention", "noise", "uniform", "background", "shared")
 
 
 class Watch:

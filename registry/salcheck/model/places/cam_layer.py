@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Literal
 
 from torch import nn
@@ -13,6 +14,7 @@ from salcheck.model.places.grids import Grid, find_grid
 from salcheck.model.places.operations import is_nonlinear
 from salcheck.model.places.origins import Origins
 from salcheck.model.places.taps import Tap
+from salcheck.model.places.tokens import Tokens, find_tokens
 from salcheck.model.redraw import is_norm
 from salcheck.model.trace import Source, Trace
 from salcheck.seeding import seeded
@@ -67,6 +69,10 @@ class Places:
             )
         except NotApplicable as cause:
             raise NotApplicable(f"{name!r} cannot be laid over the input: {cause}") from None
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return find_tokens(self._flow, self._grid)
 
     def candidates(self) -> Iterator[Tap]:
         """The last feature maps, then earlier ones: a class token may leave those no gradient."""

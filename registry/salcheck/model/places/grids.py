@@ -44,7 +44,24 @@ class Grid:
     def cells(self) -> tuple[int, ...]:
         return tuple(span.cells for span in self.spans)
 
+    @property
+    def tokens(self) -> int:
+        """How many positions a sample has, with those that lie in no cell."""
+        return -math.prod(self.unfolded) // self.unfolded[self.channel_axis]
+
+    def is_like(self, other: "Grid") -> bool:
+        """Whether the same tokens lie in the same places."""
+        own, others = (
+            (grid.tokens, grid.frames, grid.spans, grid.order is None or grid.order.tolist())
+            for grid in (self, other)
+        )
+        return own == others
+
     def arrange(self, values: Tensor) -> Tensor:
+        return self.in_cells(self.unfold(values))
+
+    def unfold(self, values: Tensor) -> Tensor:
+        """A layer's values as `[samples, channels, *others]`: a view, if they are contiguous."""
         axis, samples = self.batch_axis, 1
         if axis is not None:
             samples = values.shape[axis] // -math.prod(self.unfolded[axis : axis + 2])
@@ -53,13 +70,23 @@ class Grid:
             sizes[self.channel_axis] = 1
         if values.numel() != math.prod(sizes):
             raise NotApplicable("the size of the layer changes from one batch to the next.")
-        values = values.reshape(sizes)
-        values = values.movedim((self.unfolded.index(-1), self.channel_axis), (0, 1))
+        return values.reshape(sizes).movedim((self.unfolded.index(-1), self.channel_axis), (0, 1))
+
+    def in_cells(self, values: Tensor) -> Tensor:
+        """Unfolded values as `[rows, channels, *cells]`."""
         if self.order is not None:
             values = values.flatten(2).index_select(2, self.order.to(values.device))
         frames = math.prod(span.cells for span in self.frames)
-        values = values.reshape(samples, values.shape[1], frames, *self.cells)
+        values = values.reshape(*values.shape[:2], frames, *self.cells)
         return values.movedim(2, 1).flatten(0, 1)
+
+    def over_input(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """A value for each token, `[samples, tokens]`, as attributions of inputs of this shape."""
+        if values.shape != (shape[0], self.tokens):
+            raise ValueError(
+                f"got shape {tuple(values.shape)} for {shape[0]} samples of {self.tokens} tokens"
+            )
+        return self.enlarge(self.in_cells(values[:, None]), shape)
 
     def enlarge(self, maps: Tensor, shape: torch.Size) -> Tensor:
         """Maps `[rows, 1, *cells]` as attributions of inputs of this shape, with one channel."""

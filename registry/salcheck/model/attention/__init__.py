@@ -1,0 +1,1 @@
+"""Reads the weights of a model's attention layers, and their gradients."""
