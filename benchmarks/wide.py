@@ -23,7 +23,7 @@ from salcheck.engine.executors import local_workers
 from salcheck.registry.catalogue import catalogue
 from salcheck_suites.digits import DigitCNN
 
-OPTIONS = {"captum": {"method": "Saliency"}}
+OPTIONS = {"captum": {"method": "Saliency"}, "pytorch_grad_cam": {"method": "GradCAM"}}
 RETRAINING = ("labels", "reseeded")
 THROUGH_THE_COMMAND = ("digits", "signal")
 

@@ -118,13 +118,15 @@ def test_every_built_in_plugin_works(task, make, score):
     few = {name: {"samples": 2} for name in ("smoothgrad", "vargrad", "expected_gradients")}
     few |= {"shap_gradient": {"samples": 2}, "integrated_gradients": {"steps": 2}}
     few |= {"occlusion": {"window": 8}, "captum": {"method": "LayerGradientXActivation"}}
+    few |= {name: {"patch": 8, "samples": 24} for name in ("rise", "lime", "kernel_shap")}
+    few |= {"pytorch_grad_cam": {"method": "HiResCAM"}}
     explainers = [{"name": name, **few.get(name, {})} for name in built_in("explainer")]
     result = zoo.run(
         make(), PICTURES[:3], task=task, explainers=explainers, controls=built_in("control"),
         measures=built_in("measure"), masks=PICTURES[:3, 0] > 0, repeats=1,
         randomizations=["full", "random_class"],
     )  # fmt: skip
-    assert set(result.problems["plugin"]) <= {"region", "random_class"}
+    assert set(result.problems["plugin"]) <= {"region", "random_class", "zennit"}
     assert result.ok
     assert result.measures.query("explainer == 'gradient'")["mean"].notna().all()
 

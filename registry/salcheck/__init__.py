@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from salcheck.errors import OptionError as OptionError
     from salcheck.errors import SalcheckError as SalcheckError
     from salcheck.kit.checks import check as check
+    from salcheck.model.attention.reader import Attention as Attention
+    from salcheck.model.intercept import Intercept as Intercept
     from salcheck.recipe import Training as Training
     from salcheck.registry.plugin import InnerExplainer as InnerExplainer
     from salcheck.registry.plugin import NumberOrArray as NumberOrArray
@@ -50,6 +52,8 @@ _HOMES = {
     "registry.plugin": "InnerExplainer NumberOrArray",
     "results.folder": "load",
     "results.result": "Result",
+    "model.attention.reader": "Attention",
+    "model.intercept": "Intercept",
     "recipe": "Training",
     "engine.batch": "Batch ControlBatch",
 }

@@ -138,7 +138,11 @@ def _declare(traits: Traits) -> Callable[[F], F]:
 
 
 def explainer(
-    *, signed: bool = True, rows_cycle: bool = False, ignores_target: bool = False
+    *,
+    signed: bool = True,
+    rows_cycle: bool = False,
+    ignores_target: bool = False,
+    costly: bool = False,
 ) -> Callable[[F], F]:
     """Declare an explainer or control. Maps that are never negative have no signed view.
 
@@ -146,9 +150,12 @@ def explainer(
     sends through the model cycle through the batch's samples in order.
 
     `ignores_target` says that the map is the same for every target by design. It changes no
-    verdict, and lets the report say why the explainer fails.
+    verdict, and lets the report say why the explainer fails. `rank` tries a `costly` explainer
+    only if it is named.
     """
-    return _declare(Traits(signed=signed, rows_cycle=rows_cycle, ignores_target=ignores_target))
+    return _declare(
+        Traits(signed=signed, rows_cycle=rows_cycle, ignores_target=ignores_target, costly=costly)
+    )
 
 
 def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:

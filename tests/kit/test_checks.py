@@ -19,7 +19,9 @@ BUILT_IN = [(k, e["name"]) for k in KINDS for e in catalogue(k) if e["package"] 
 
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
 def test_built_in_passes(kind, name):
-    salcheck.check(kind, name, **({"method": "InputXGradient"} if name == "captum" else {}))
+    options = {name: {"patch": 6, "samples": 72} for name in ("rise", "lime", "kernel_shap")}
+    options |= {"captum": {"method": "InputXGradient"}, "pytorch_grad_cam": {"method": "GradCAM"}}
+    salcheck.check(kind, name, **options.get(name, {}))
 
 
 def after(action):

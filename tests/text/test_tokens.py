@@ -62,8 +62,13 @@ def test_attributions_equal_captums_on_the_embedding_layer(name):
 
 
 def test_texts_that_go_through_the_model_in_groups_keep_their_own_maps():
-    model, texts = words.model("bert"), [" ".join([text] * (1 + n % 3)) for n, text in enumerate(TEXTS * 4)]
-    found = salcheck.explain("input_x_gradient", model, texts, tokenizer=words.tokenizer(), tuned=True)
+    model, texts = (
+        words.model("bert"),
+        [" ".join([text] * (1 + n % 3)) for n, text in enumerate(TEXTS * 4)],
+    )
+    found = salcheck.explain(
+        "input_x_gradient", model, texts, tokenizer=words.tokenizer(), tuned=True
+    )
     for row in (0, 7, 11, 22):
         expected = by_captum("bert", model, texts[row])
         torch.testing.assert_close(found[row, : len(expected)], expected, atol=2e-6, rtol=1e-3)

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from salcheck import Batch, explainer
 from salcheck_plugins.explainers.activations import quietly, with_guided_rule
-from salcheck_plugins.explainers.gradcam import gradcam
+from salcheck_plugins.explainers.cams import gradcam
 
 
 @explainer(rows_cycle=True)

@@ -16,7 +16,7 @@ from salcheck_plugins.removal.units import Patch
 TREND_DEGREE = 3
 
 
-@explainer(rows_cycle=True)
+@explainer(rows_cycle=True, costly=True)
 def rise(
     batch: Batch,
     *,

@@ -27,7 +27,7 @@ Fit = Callable[[Tensor, Tensor], Tensor]
 """From one input's sets `[sets, units]` and their scores to a value for each unit."""
 
 
-@explainer(rows_cycle=True)
+@explainer(rows_cycle=True, costly=True)
 def lime(
     batch: Batch,
     *,
@@ -50,7 +50,7 @@ def lime(
     return _maps(batch, coarse_units(batch, patch, segments), baseline, samples, fit)
 
 
-@explainer(rows_cycle=True)
+@explainer(rows_cycle=True, costly=True)
 def kernel_shap(
     batch: Batch,
     *,

@@ -112,7 +112,8 @@ def _superpixels(batch: ControlBatch, segments: int) -> Tensor:
     for own, picture, valid in zip(labels, pictures, batch.valid.cpu().numpy(), strict=True):
         box = tuple(slice(along.min(), along.max() + 1) for along in valid.nonzero())
         inside = np.where(valid[..., None], picture, picture[valid].mean(0))[box]
-        own[box] = slic(inside, segments, compactness, start_label=0)
+        # Without smoothing, the parts of a busy texture merge into a few large ones.
+        own[box] = slic(inside, segments, compactness, sigma=1, start_label=0)
     return torch.from_numpy(labels).to(batch.valid.device)
 
 

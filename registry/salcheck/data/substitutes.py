@@ -55,7 +55,13 @@ class Substitutes:
             chosen = torch.isin(samples.indices, torch.from_numpy(donors))
             kept.append((inputs[chosen], valid[chosen], samples.indices[chosen]))
         inputs, valid, indices = map(torch.cat, zip(*kept, strict=True))
-        mean = (total / weight.clamp(min=1)).to(inputs)
+        mean = total / weight.clamp(min=1)
+        if axis:
+            # Where one sample alone reaches, the mean would be its own value, and remove nothing.
+            positions = [each for each in range(mean.ndim) if each != axis - 1]
+            overall = total.sum(positions, True) / weight.sum(positions, True)
+            mean = mean.where(weight > 1, overall)
+        mean = mean.to(inputs)
         return cls(mean, inputs.where(valid, mean), indices)
 
     def others(self, samples: Tensor, seed: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from salcheck.engine.attributions import checked_attributions
 from salcheck.engine.caches import INPUT, CallState, ChunkContext, PassCache, Places
 from salcheck.engine.valid import valid_parts
 from salcheck.errors import NotApplicable
+from salcheck.model.attention.reader import Attention
 from salcheck.model.copies import TRAINED
 from salcheck.model.fast import Tape
 from salcheck.model.places.grids import stretched
@@ -334,6 +335,19 @@ class Batch(ControlBatch):
         axis = axis or (1 if maps.ndim == inputs.ndim else None)
         maps = stretched(maps, [size for a, size in enumerate(inputs.shape) if a not in (0, axis)])
         return maps[:, 0] if axis is None else maps.movedim(1, axis)
+
+    def attention(self, summary: Callable[[Attention], Any] = Attention._make) -> Any:
+        """The `Attention` of every layer, computed once for all explainers.
+
+        It is large. A `summary` gets it for a few samples at a time, and only its results are kept.
+        """
+        read = partial(self._runner.attention.read, self._cache.weights, self._samples, summary)
+        return self.shared((Attention, summary), lambda: read(self.once(Attention, dict)))
+
+    def over_tokens(self, values: Tensor) -> Tensor:
+        """A value for each token of `attention()`, as attributions with one channel."""
+        grid = self._runner.anatomy.places_at(self._samples).tokens.grid
+        return grid.over_input(values, self._samples.inputs.shape)
 
     def explain(self, explainer: Plugin) -> Tensor:
         """The attributions of another explainer, named in an option of type `InnerExplainer`."""

@@ -9,31 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from salcheck.data.samples import Samples
 from salcheck.model.entry import Entry
+from salcheck.model.intercept import Intercept
 from salcheck.model.task import Task
-from salcheck.model.trace import operation_name
 from salcheck.state import state_kept
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit")
 
 
-class _Squashes(TorchFunctionMode):
-    """Keeps the inputs of the last few softmaxes and sigmoids, be they modules or functions."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.inputs: deque[Tensor] = deque(maxlen=count)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if operation_name(func) in SQUASHES:
-            self.inputs.append(args[0] if args else kwargs["input"])
-        return func(*args, **(kwargs or {}))
+def _keep_input(kept: deque[Tensor], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    kept.append(args[0] if args else kwargs["input"])
+    return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -73,12 +62,13 @@ class Head:
         if self.alone and len(samples) > 1:
             rows = (samples[row : row + 1] for row in range(len(samples)))
             return tree_map(joined, *(self.output(model, row, forward) for row in rows))
-        squashes = _Squashes(self.squash) if self.squash else None
+        logits = deque[Tensor](maxlen=self.squash)
+        squashes = Intercept(partial(_keep_input, logits), SQUASHES) if self.squash else None
         # A copy, since models may edit their input in place.
         given = samples.inputs.clone(), samples.extras
         with state_kept(model) if self.keeps_state else nullcontext(), squashes or nullcontext():
             output = self.entry.call(model, *given, forward)
-        return self.shaped(squashes.inputs[0] if squashes else select(output, self.selector))
+        return self.shaped(logits[0] if squashes else select(output, self.selector))
 
     def shaped(self, output: Any) -> Any:
         if self.shape is None:

@@ -14,6 +14,7 @@ from salcheck.data.samples import Samples
 from salcheck.data.text import TOKENS
 from salcheck.errors import NotApplicable, SalcheckError
 from salcheck.model.anatomy import Anatomy, Subject
+from salcheck.model.attention.reader import AttentionReader
 from salcheck.model.copies import TRAINED, ModelCopy, Weights, allow_rnn_gradients, copy_model
 from salcheck.model.devices import is_out_of_memory
 from salcheck.model.fast import Tape, tune
@@ -59,6 +60,7 @@ class Runner:
         self._seeded_pass: Callable[[], AbstractContextManager[None]] = (
             partial(seeded, "pass") if may_draw else nullcontext
         )
+        self.attention = AttentionReader(self.anatomy, seen, self._seeded_pass)
         self._fast, self.path = None, "plain: as asked"
         if subject.settings.tuned:
             self._fast, self.path = tune(self.template, self.trained, seen)

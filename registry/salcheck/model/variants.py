@@ -9,6 +9,7 @@ from torch import Tensor
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
 from salcheck.model.copies import TRAINED, Weights
+from salcheck.model.planted import Planted
 from salcheck.model.redraw import is_statistic
 from salcheck.model.revival import Reviver
 from salcheck.model.runner import Runner
@@ -19,7 +20,10 @@ Transform = Callable[[Tensor], Tensor] | None
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """`reference` is the key of the variant that this one is compared with."""
+    """`reference` is the key of the variant that this one is compared with.
+
+    One that has a `planted` shortcut is compared with none: its maps are scored on the marks.
+    """
 
     key: str
     repeat: int = 0
@@ -29,6 +33,7 @@ class Variant:
     stored: Weights | None = None
     retarget: Callable[[int, int, np.random.Generator], int] | None = None
     reference: str = "trained"
+    planted: Planted | None = None
 
 
 THE_TRAINED = Variant("trained")

@@ -46,6 +46,10 @@ def _about(target: Any) -> dict[str, Any]:
     return {
         "description": "" if isinstance(target, str | PathLike) else description(target),
         "options": options,
-        "declares": {key: value for key, value in traits.items() if value != usual[key]},
+        "declares": {
+            key: "by its options" if callable(value) else value
+            for key, value in traits.items()
+            if value != usual[key]
+        },
         "error": None,
     }
