@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/.installed
 	$(BIN)/salcheck run glyphlab --overwrite
+	$(BIN)/salcheck rank tabular --overwrite
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from salcheck.api import evaluate as evaluate
     from salcheck.api import explain as explain
     from salcheck.api import randomize as randomize
+    from salcheck.api import rank as rank
     from salcheck.api import run as run
     from salcheck.api import run_suite as run_suite
     from salcheck.contracts import Control as Control
@@ -44,7 +45,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing salcheck does not import torch.
 _HOMES = {
-    "api": "compare control evaluate explain randomize run run_suite",
+    "api": "compare control evaluate explain randomize rank run run_suite",
     "errors": "NotApplicable OptionError SalcheckError",
     "kit.checks": "check",
     "contracts": "Control Explainer Layer Measure Metric PreparedMetric Randomization"

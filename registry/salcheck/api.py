@@ -1,5 +1,6 @@
 """The functions that users call."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ def run(
     measures: Sequence[Any] = DEFAULT_PLUGINS["measures"],
     views: Sequence[str] = _DEFAULT.views,
     layers: Sequence[str] | None = None,
-    repeats: int = _DEFAULT.repeats,
+    repeats: int | str = _DEFAULT.repeats,
     seed: int = _DEFAULT.seed,
     threshold: float = _DEFAULT.threshold,
     groups: Any = None,
@@ -97,6 +98,23 @@ def run(
     return execute(experiment, out, overwrite, executor, progress)
 
 
+def rank(
+    model: nn.Module, inputs: Any, *more: Any, complete: bool = False, **arguments: Any
+) -> Result:
+    """Find out which explainer to use on this model. It takes the arguments of `run`.
+
+    >>> result = salcheck.rank(model, images)
+    >>> result.recommended
+
+    By default it tries every installed explainer that applies and is not too costly, and takes as
+    many repeats as it needs. With `complete`, it tests even the rows that cannot win.
+    """
+    given = inspect.signature(run).bind(model, inputs, *more, **arguments).arguments
+    given |= given.pop("settings", {})
+    given.setdefault("repeats", "auto")
+    return run(**given, complete=bool(complete))
+
+
 def run_suite(
     path_or_name: str | Path,
     out: str | Path | None = None,
@@ -104,20 +122,31 @@ def run_suite(
     overwrite: bool | None = None,
     executor: Executor | None = None,
     progress: bool | None = None,
+    rank: bool = False,
+    complete: bool = False,
     **changes: Any,
 ) -> Result:
-    """Run a suite file, or a ready suite by its name. `changes` replace its top-level keys."""
+    """Run a suite file, or a ready suite by its name. `changes` replace its top-level keys.
+
+    With `rank`, it ranks the suite's explainers as `salcheck.rank` does.
+    """
     with insulated():
         file = SuiteFile.find(
             path_or_name, out=out, overwrite=overwrite, progress=progress, **changes
         )
         with located(file.path.name):
             if file.keys.plan or file.path.with_suffix(".lock.json").exists():
+                if rank:
+                    raise SalcheckError("it has a plan, which a ranking would not keep to.")
                 from salcheck.plans.single import run_planned
 
                 return run_planned(file, executor)
             return execute(
-                file.suite(), file.out, file.keys.overwrite, executor, file.keys.progress
+                file.suite(complete if rank else None),
+                file.out,
+                file.keys.overwrite,
+                executor,
+                file.keys.progress,
             )
 
 

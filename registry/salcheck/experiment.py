@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from salcheck.criteria import criteria, installed_explainers
 from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Indices, class_indices
 from salcheck.data.dataset import Data
@@ -35,6 +36,22 @@ Plugins = tuple[Plugin, ...]
 
 
 @dataclass(frozen=True)
+class Ranking:
+    """The labels of the plugins that `rank` goes by. `fills` has a measure for each fill.
+
+    The `optional` explainers were not named by the user, and are left out if they cost too much.
+    """
+
+    complete: bool
+    optional: frozenset[str]
+    cascading: str
+    faithfulness: str
+    instability: str
+    localization: str | None
+    fills: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Experiment:
     """A `task` or `controls` of None is chosen once the model's output has been seen.
 
@@ -58,6 +75,7 @@ class Experiment:
     name: str = ""
     sources: dict[str, Any] = field(default_factory=dict)
     resolver: Resolver = field(default_factory=Resolver)
+    ranking: Ranking | None = None
 
     @classmethod
     def without_plugins(
@@ -87,18 +105,30 @@ class Experiment:
 def build_experiment(
     model: Any, data: Data, targets: Any, training: Any, base: Path = Path(), **given: Any
 ) -> Experiment:
-    """Check the arguments of `run()`. Those in `given` are plugins and settings."""
+    """Check the arguments of `run()`. Those in `given` are plugins and settings.
+
+    With `complete`, true or false, it is a ranking.
+    """
     if training is not None and not isinstance(training, Training):
         raise SalcheckError(f"training: expected salcheck.Training, not {type(training).__name__}.")
     resolver, plugins = Resolver(base), dict[str, Any](controls=None)
+    complete, optional = given.pop("complete", None), []
+    if complete is not None and given.get("explainers") is None:
+        given["explainers"] = optional = installed_explainers(resolver)
     for key, default in (DEFAULT_PLUGINS | (FOR_TEXT if data.text else {})).items():
         if (specs := given.pop(key, None)) is not None or key != "controls":
             plugins[key] = tuple(resolver.many(key[:-1], default if specs is None else specs))
     maps = given.pop("maps", {})
     bare = Experiment.without_plugins(model, data, targets, resolver, **given)
+    if complete is not None:
+        added, chosen = criteria(plugins, data, resolver)
+        ranking = Ranking(bool(complete), frozenset(each.label for each in optional), **chosen)
+        bare, plugins = replace(bare, ranking=ranking), plugins | added
     plugins["randomizations"] *= bool(plugins["explainers"])
     _refuse_nothing_to_do(plugins, bool(maps), bare.settings)
     for index, requirement in enumerate(bare.settings.require):
+        if requirement.is_of_ranking and complete is None:
+            raise SalcheckError(f"require[{index}]: eligible and tier are for `salcheck rank`.")
         for column, name in requirement.cells().items():
             labels = [plugin.label for plugin in plugins.get(f"{column}s", [])]
             known = list(bare.settings.views) if column == "view" else labels

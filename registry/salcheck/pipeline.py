@@ -15,6 +15,7 @@ from typing import Any
 
 import pandas as pd
 
+from salcheck import rounds
 from salcheck.engine.estimate import estimate_seconds
 from salcheck.engine.progress import Progress
 from salcheck.engine.setup import Setup
@@ -29,10 +30,8 @@ from salcheck.results.claim import claimed
 from salcheck.results.maps import map_files
 from salcheck.results.pictures import pictures
 from salcheck.results.result import Result, made_public
-from salcheck.settings import Settings
 from salcheck.stats import measures, tables
 from salcheck.stats.overview import unmet_requirements
-from salcheck.values import Computed
 
 
 def execute(
@@ -74,11 +73,8 @@ def execute(
                 remove_pictures(claim.work)
         study.deadline = deadline()
         study.make_variants(retraining=True)
-        computed = study.compute(executor)
-        bar.begin("Summing up")
-        result = _result(
-            computed, record.describe_run(study), record.problems(study), experiment.settings
-        )
+        study.resume()
+        result = _result(study, executor, bar)
         result.run |= {
             "hashes": identity,
             **({"reused": study.reused} if claim else {}),
@@ -107,17 +103,36 @@ def preview(experiment: Experiment) -> dict[str, Any]:
         }
 
 
-def _result(computed: Computed, run: dict[str, Any], problems: Any, settings: Settings) -> Result:
-    summary, pairs = tables.summary_and_pairs(computed, settings.threshold)
-    return Result(
+def _result(study: Study, executor: Executor | None, bar: Progress) -> Result:
+    experiment, card = study.setup.experiment, None
+    if experiment.ranking is None:
+        computed = rounds.until_decided(study, executor)
+    else:
+        computed, card = rounds.until_ranked(study, experiment.ranking, executor)
+    bar.begin("Summing up")
+    summary, pairs = tables.summary_and_pairs(computed, experiment.settings.threshold)
+    result = Result(
         summary,
         pairs,
-        pd.DataFrame(problems, columns=["plugin", "status", "reason", "kind"]),
+        pd.DataFrame(record.problems(study), columns=["plugin", "status", "reason", "kind"]),
         tables.agreement(computed),
         measures.measures(computed),
         pictures(computed),
-        run | {"unmet": unmet_requirements(summary, settings.require)},
+        record.describe_run(study),
         sample_measures=measures.sample_measures(computed),
         differences=measures.differences(computed),
         map_files=map_files(computed),
     )
+    if card is not None and experiment.ranking is not None:
+        result.scorecard = card.table()
+        result.run["ranking"] = card.facts() | {
+            "complete": experiment.ranking.complete,
+            "no_shortcut": study.no_shortcut,
+            "shortcuts": [facts for *_, facts in study.shortcuts],
+        }
+    if experiment.settings.repeats == "auto":
+        most = summary.groupby(["randomization", "stage"])["repeats"].max()
+        for stage in result.run["stages"]:
+            stage["repeats"] = int(most.get((stage["randomization"], stage["stage"]), 0))
+    result.run["unmet"] = unmet_requirements(summary, result.scorecard, experiment.settings.require)
+    return result

@@ -1,7 +1,8 @@
 """What the engine hands to the statistics: each sample's values, and their names."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 Values = NDArray[np.float64]
 Picture = NDArray[Any]
 
-TRAINED, SCORES = "trained", "scores"
+TRAINED, SCORES, SHORTCUT = "trained", "scores", "shortcut"
+# With `repeats = "auto"`, the verdicts are looked at after this many repeats.
+LOOKS = 3, 5, 10, 20, 30
 ITSELF, RERUN, RESAMPLED, CHANCE = "itself", "rerun", "resampled", "chance"
 SCORE_MOMENTS = ("a", "b", "aa", "bb", "ab")
 # How far the explained score moved; each model's blended scores; whether the input was ignored.
@@ -59,14 +62,16 @@ class Problem(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Named:
-    """A plugin that ran to the end. An explainer or control has `views`."""
+    """A plugin that ran to the end. An explainer or control has `views`, and a cost for one map."""
 
     label: str
     key: str
     views: tuple[str, ...] = ()
     is_distance: bool = False
+    passes: float = math.nan
+    seconds: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class Stage:
     is_fitted: bool
     redraws: bool
     only_flips_sign: bool
+    is_auto: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ class Computed:
 
     `maps` holds small pictures by comparison, view and row, and `inputs` those by row and kind.
     `imported` stands for maps made elsewhere. A measure's column is missing where it did not run.
+    `shortcuts` has, for each repeat of that test, the keys of its two copies.
     """
 
     values: dict[Comparison, dict[Column, Values]]
@@ -106,6 +113,7 @@ class Computed:
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
     map_files: dict[Comparison, list[MapFile]]
+    shortcuts: list[tuple[str, str]]
 
     @property
     def subjects(self) -> dict[Named, str]:
@@ -113,10 +121,19 @@ class Computed:
         kinds = {"explainer": self.explainers, "imported": self.imported, "control": self.controls}
         return {subject: kind for kind, subjects in kinds.items() for subject in subjects}
 
+    def stages_of(self, subject: Named) -> list[Stage]:
+        """Those that an explainer has taken, each with the repeats that it has had."""
+        found = []
+        for stage in self.stages if subject in self.explainers else ():
+            keys = subject.key, stage.reference
+            if done := [key for key in stage.variants if Comparison(*keys, key) in self.values]:
+                found.append(replace(stage, variants=tuple(done)))
+        return found
+
     def sets_of_maps(self, subject: Named) -> Iterator[tuple[str, str, int, Comparison]]:
         """The randomization, stage and repeat of each."""
         yield "none", TRAINED, 0, Comparison(subject.key, TRAINED, ITSELF)
-        for stage in self.stages if subject in self.explainers else ():
+        for stage in self.stages_of(subject):
             if stage.reference != TRAINED:
                 yield (
                     stage.randomization,

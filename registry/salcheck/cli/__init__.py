@@ -10,13 +10,14 @@ from salcheck.errors import BudgetSpent, SalcheckError
 from salcheck.report.wording import printable
 
 app = typer.Typer(
-    help="Tells you whether your saliency maps explain your model. Try: salcheck run glyphlab",
+    help="Tells you whether your saliency maps explain your model. Try: salcheck rank tabular",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.command()(running.run)
+app.command()(running.rank)
 app.command()(running.init)
 app.command("list")(listing.list_plugins)
 app.command()(reporting.report)

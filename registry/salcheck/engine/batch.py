@@ -1,5 +1,6 @@
 """What an explainer, a control or a measure is handed. All tensors in it are its own copies."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from salcheck.data.samples import Samples
 from salcheck.data.text import TOKENS, WORDS
 from salcheck.engine.attributions import checked_attributions
-from salcheck.engine.caches import INPUT, CallState, ChunkContext, PassCache, Places
+from salcheck.engine.caches import INPUT, CallState, ChunkContext, Cost, Meter, PassCache, Places
 from salcheck.engine.valid import valid_parts
 from salcheck.errors import NotApplicable
 from salcheck.model.attention.reader import Attention
@@ -211,6 +212,10 @@ class Batch(ControlBatch):
         runner.head.attach(model, self._bound)
         if cut := runner.anatomy.cut:
             model.register_forward_hook(lambda _, args, scores: cut.guard(scores, args[0]))
+        if (meter := self._call.meter).limit < math.inf:
+            model.register_forward_pre_hook(
+                lambda _, args: meter.spend(len(args[0]) if args else 0)
+            )
         self._call.model = bound_to, model
         return model
 
@@ -342,6 +347,7 @@ class Batch(ControlBatch):
         It is large. A `summary` gets it for a few samples at a time, and only its results are kept.
         """
         read = partial(self._runner.attention.read, self._cache.weights, self._samples, summary)
+        self._call.meter.spend(len(self))
         return self.shared((Attention, summary), lambda: read(self.once(Attention, dict)))
 
     def over_tokens(self, values: Tensor) -> Tensor:
@@ -356,8 +362,10 @@ class Batch(ControlBatch):
     def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, run once for all the explainers that ask with this key."""
         if key not in self._cache.shared:
-            known = len(self._call.grids)
+            known, before = len(self._call.grids), self._call.meter.cost
             self._cache.shared[key] = compute(), self._call.grids[known:]
+            self._call.meter.note(self._cache, key, before)
+        self._call.meter.borrow(self._cache, key)
         value, grids = self._cache.shared[key]
         self._call.grids += grids
         copy: T = tree_map_only(Tensor, Tensor.clone, value)
@@ -382,6 +390,7 @@ class Batch(ControlBatch):
 
     def _run(self, samples: Samples, read: Callable[[Any, Samples], Tensor]) -> Tensor:
         samples = replace(samples, inputs=samples.inputs.to(self._samples.inputs))
+        self._call.meter.spend(len(samples))
         parts = self._runner.run(self._cache.weights or TRAINED, samples, read, self._tape)
         scores, cut = parts[0] if len(parts) == 1 else torch.cat(parts), self._runner.anatomy.cut
         return scores if cut is None else cut.guard(scores, samples.inputs)
@@ -393,8 +402,10 @@ class Batch(ControlBatch):
             self._call.places.add(place)
         for done in cache.passes:
             if place in done.layers or (place is INPUT and done.gradient is not None):
+                self._call.meter.borrow(cache, id(done))
                 return done
-        places = {place}
+        before, places = self._call.meter.cost, {place}
+        self._call.meter.spend(len(self))
         if place is INPUT or runner.shares_a_pass(place):
             places |= {each for each in cache.places if each is INPUT or runner.shares_a_pass(each)}
         layers = sorted(name for name in places if name is not INPUT)
@@ -403,6 +414,7 @@ class Batch(ControlBatch):
             weights or TRAINED, self._samples, INPUT in places, layers, tape
         )
         cache.passes.append(done)
+        self._call.meter.note(cache, id(done), before)
         cache.scores = cache.scores or done.scores
         return done
 
@@ -422,14 +434,19 @@ class _Forward(nn.Module):
 
 
 def attributions(
-    plugin: Plugin, samples: Samples, context: ChunkContext, cache: PassCache
-) -> tuple[Tensor, Places]:
-    """One seeded call of an explainer or control, and the places at which it read gradients."""
+    plugin: Plugin,
+    samples: Samples,
+    context: ChunkContext,
+    cache: PassCache,
+    most_passes: float = math.inf,
+) -> tuple[Tensor, Places, Cost]:
+    """One seeded call of an explainer or control, where it read gradients, and what it cost."""
 
-    def call() -> tuple[Tensor, Places]:
-        state = CallState(plugin)
+    def call() -> tuple[Tensor, Places, Cost]:
+        state = CallState(plugin, meter=Meter(most_passes * len(samples)))
         with seeded(cache.seed, "explain", samples.start):
-            return _call(plugin, Batch(samples, context, cache, state)), frozenset(state.places)
+            found = _call(plugin, Batch(samples, context, cache, state))
+        return found, frozenset(state.places), state.meter.cost
 
     if context.runner is None:
         return call()

@@ -1,23 +1,36 @@
 """Carries out comparisons on one chunk of samples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
 import numpy as np
 import torch
 
+from salcheck.criteria import MOST_PASSES
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import picture_of
+from salcheck.engine.caches import PassCache
 from salcheck.engine.explaining import MapMaker
 from salcheck.engine.guard import Dropped, Guard
-from salcheck.engine.job import Job, Record, Views
+from salcheck.engine.job import Job, Record, Unit, Views
 from salcheck.engine.measuring import Measurer
 from salcheck.engine.scoring import Maps, Scorer, score_columns
+from salcheck.model.planted import Stamped
 from salcheck.model.runner import Scores
 from salcheck.model.variants import THE_TRAINED, Variant, VariantMaker
 from salcheck.seeding import borrowed, derive
-from salcheck.values import CHANCE, ITSELF, RERUN, RESAMPLED, SCORES, TRAINED, Comparison
+from salcheck.values import (
+    CHANCE,
+    ITSELF,
+    RERUN,
+    RESAMPLED,
+    SCORES,
+    SHORTCUT,
+    TRAINED,
+    Column,
+    Comparison,
+)
 
 # Small maps are scored several variants at a time, up to this many values and weights.
 STACKED_VALUES, STACKED_WEIGHTS = 1 << 18, 1 << 24
@@ -35,22 +48,24 @@ class Chunk:
         unordered = runner.anatomy.is_table or runner.anatomy.is_text
         self._scorer = Scorer(unordered, self.samples, self.guard, self._stack)
         self._measurer = Measurer(self._maps, maker, self.guard)
-        self._record = Record(samples.start)
+        self._record, self._measured = Record(samples.start), frozenset[tuple[Comparison, Column]]()
         # Maps that came again under another seed need not be rerun under their own.
         self._steady: set[tuple[str, str]] = set()
 
     def go_on_with(self, job: Job) -> None:
         self.job = self._maps.job = job
 
-    def take_up(self, failed: frozenset[str], kept: Mapping[Comparison, Views]) -> None:
+    def take_up(self, unit: Unit) -> None:
         """What is known from elsewhere."""
-        self.guard.failed |= failed
-        self._maps.kept = kept
+        self.guard.failed |= unit.failed
+        self._maps.kept, self._measured = unit.kept, unit.measured
 
     def rehearse(self) -> Record:
         """Try each plugin once. An option that does not fit is an error now, not hours in."""
         job = self.job
-        self.guard.where = lambda key: job.plugin(key).where
+        self.guard.where = lambda key: (
+            "" if job.most_passes.get(key) == MOST_PASSES else job.plugin(key).where
+        )
         for subject in (*job.explainers, *job.imported, *job.controls):
             with suppress(Dropped):
                 self._maps.reference(subject, TRAINED)
@@ -97,6 +112,11 @@ class Chunk:
         while waiting:
             variant, group, cache = waiting.pop(0)
             with suppress(Dropped), self.guard(variant.key):
+                if variant.planted is not None:
+                    self._shortcut(
+                        variant.planted.stamp(self.samples, self._maker.runner), group, cache
+                    )
+                    continue
                 samples, made = self._maker.retargeted(variant, self.samples), {}
                 for each in group:
                     if each.subject == SCORES:  # It comes last, when a pass may have given them.
@@ -119,6 +139,13 @@ class Chunk:
         for stack in stacks.values():
             with suppress(Dropped):
                 self._compare(stack)
+
+    def _shortcut(self, stamped: Stamped, group: list[Comparison], cache: PassCache) -> None:
+        for each in group:
+            with suppress(Dropped):
+                views = self._maps.explain(each, cache, stamped.samples, moved=True).items()
+                found = {(v, SHORTCUT): stamped.preference(maps).numpy() for v, maps in views}
+                self._record.values[each] = found
 
     def _baseline(self, group: list[Comparison]) -> None:
         job, maps, (_, reference, against) = self.job, self._maps, group[0]
@@ -143,6 +170,8 @@ class Chunk:
 
     def _measure(self, comparison: Comparison, views: dict[str, Maps], variant: Variant) -> None:
         for view, key in self.job.measure_columns(comparison):
+            if (comparison, (view, key)) in self._measured:
+                continue
             with suppress(Dropped):
                 values = self._measurer.measure(key, views[view], comparison.subject, view, variant)
                 self._record.values.setdefault(comparison, {})[view, key] = values
@@ -182,5 +211,6 @@ class Chunk:
         record, self._record = self._record, Record(self.samples.start)
         record.finished, record.rows = finished, len(self.samples)
         record.problems, record.places = self.guard.take_problems(), dict(self._maps.places)
+        record.costs, self._maps.costs = self._maps.costs, {}
         record.notes = {"path": self._maker.runner.path} | self._measurer.notes
         return record

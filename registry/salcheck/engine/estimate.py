@@ -22,7 +22,7 @@ def estimate_seconds(study: Study) -> float:
     sampled = first[step // 2 :: step] or [TRAINED]
     baselines = [comparison for comparison in comparisons if comparison.against not in job.variants]
     varied = [Comparison(subject, TRAINED, key) for key in sampled for subject in job.explainers]
-    variants = len({variant.key for stage in study.stages for variant in stage.variants})
+    variants = len({each.against for each in comparisons} & job.variants.keys())
     variants += sum(stage.repeats for stage in study.stages if not stage.variants)
     size, most = 1, min(study.setup.chunk_rows, count)
     while True:

@@ -4,7 +4,9 @@ A sample's trained, rerun and randomized maps all come from calls that are compo
 alike. Only so does an explainer that returns seeded noise come out as unchanged.
 """
 
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import view_of
@@ -21,7 +23,10 @@ from salcheck.values import ITSELF, SCORES, TRAINED, Comparison
 
 
 class MapMaker:
-    """`places` grows by what the explainers turn out to read. `kept` maps are not made."""
+    """`places` grows by what the explainers turn out to read. `kept` maps are not made.
+
+    `costs` has the passes and seconds for one trained map.
+    """
 
     def __init__(self, job: Job, maker: VariantMaker, samples: Samples, guard: Guard) -> None:
         self.job, self._maker, self._guard, self.samples = job, maker, guard, samples
@@ -29,6 +34,7 @@ class MapMaker:
         self.context = ChunkContext(job.pool, runner.anatomy.channel_axis, runner, tapes)
         self.parts = valid_parts(samples.valid)
         self.places: dict[str, Places] = dict(job.places)
+        self.costs: dict[str, tuple[float, float]] = {}
         self.kept: Mapping[Comparison, Views] = {}
         self._references: dict[tuple[str, str], dict[str, Maps]] = {}
         self._reference_caches: dict[str, PassCache] = {}
@@ -37,12 +43,19 @@ class MapMaker:
         places = frozenset(place for key in subjects for place in self.places.get(key, ()))
         return PassCache(seed, self._maker.weights(variant), places)
 
-    def explain(self, comparison: Comparison, cache: PassCache, samples: Samples) -> Views:
+    def explain(
+        self, comparison: Comparison, cache: PassCache, samples: Samples, moved: bool = False
+    ) -> Views:
+        """Samples that are `moved` have other inputs than the chunk's own."""
         subject = comparison.subject
         if kept := self.kept.get(comparison):
             return {view: kept[view].to(samples.inputs.device) for view in self.job.views(subject)}
+        context = replace(self.context, tapes=None, once=None) if moved else self.context
         with self._guard(subject):
-            found, places = attributions(self.job.plugin(subject), samples, self.context, cache)
+            plugin, most = self.job.plugin(subject), self.job.most_passes.get(subject, math.inf)
+            found, places, cost = attributions(plugin, samples, context, cache, most)
+        if comparison[1:] == (TRAINED, ITSELF):
+            self.costs[subject] = cost[0] / len(samples), cost[1] / len(samples)
         self.places[subject] = self.places.get(subject, frozenset()) | places
         axis = self.context.channel_axis
         return {view: view_of(found, view, samples, axis) for view in self.job.views(subject)}

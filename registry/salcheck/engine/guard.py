@@ -15,7 +15,8 @@ class Dropped(Exception):
 class Guard:
     """`can_shrink` says whether a smaller batch may cure a lack of memory.
 
-    With `where`, which gives a key's place in the suite, an option that does not fit stops the run.
+    With `where`, which gives a key's place in the suite, an option that does not fit stops the run,
+    unless the plugin has no place there.
     """
 
     def __init__(self, can_shrink: bool) -> None:
@@ -34,9 +35,10 @@ class Guard:
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error) and self._can_shrink:
                 raise
-            if isinstance(error, OptionError) and self.where:
+            if isinstance(error, OptionError) and self.where and self.where(key):
                 raise SalcheckError(f"{self.where(key)}.{error}") from error
-            status = "skipped" if isinstance(error, NotApplicable) else "failed"
+            is_misfit = isinstance(error, OptionError) and self.where is not None
+            status = "skipped" if isinstance(error, NotApplicable) or is_misfit else "failed"
             self.failed.add(key)
             self._new[key] = Problem(status, describe(error))
             raise Dropped from None

@@ -19,6 +19,7 @@ from salcheck.values import (
     RESAMPLED,
     SCORE_COLUMNS,
     SCORES,
+    SHORTCUT,
     TRAINED,
     Column,
     Comparison,
@@ -33,11 +34,26 @@ ROLES = ("explainers", "imported", "controls", "metrics", "measures")
 
 
 @dataclass(frozen=True)
+class Scope:
+    """How much of a run is wanted so far. `repeats` goes by subject, randomization and stage.
+
+    Where it says nothing, a run wants the first look or all repeats. A ranking wants none, and
+    measures only trained maps. Its `planted` subjects take the shortcut test, and `put_off` has
+    the subjects and measures that wait.
+    """
+
+    is_ranking: bool = False
+    repeats: Mapping[tuple[str, str, str], int] = field(default_factory=dict)
+    planted: frozenset[str] = frozenset()
+    put_off: frozenset[tuple[str, str]] = frozenset()
+
+
+@dataclass(frozen=True)
 class Job:
     """Everything that is the same for all units. Plugins and variants are held by their keys.
 
     `places` says where each explainer reads gradients, so that one pass can serve them all.
-    `last_variants` are those of each randomization's last stage.
+    `last_variants` are those of each randomization's last stage. `passes` are those of one map.
     """
 
     subject: Subject
@@ -54,6 +70,9 @@ class Job:
     shares_layers: bool
     places: dict[str, Places] = field(default_factory=dict)
     last_variants: frozenset[str] = frozenset()
+    passes: dict[str, float] = field(default_factory=dict)
+    most_passes: dict[str, float] = field(default_factory=dict)
+    scope: Scope = Scope()
 
     @property
     def seed(self) -> int:
@@ -79,6 +98,8 @@ class Job:
         """The values that a comparison yields for each sample."""
         if comparison.subject == SCORES:
             return [(SCORES, name) for name in SCORE_COLUMNS]
+        if self.is_planted(comparison):
+            return [(view, SHORTCUT) for view in self.views(comparison.subject)]
         return self.metric_columns(comparison) + self.measure_columns(comparison)
 
     def metric_columns(self, comparison: Comparison) -> list[Column]:
@@ -92,7 +113,8 @@ class Job:
 
     def measure_columns(self, comparison: Comparison) -> list[Column]:
         subject, _, against = comparison
-        if not self.measures or not (against == ITSELF or against in self.variants):
+        is_stage = against in self.variants and not self.scope.is_ranking
+        if not self.measures or not (against == ITSELF or is_stage):
             return []
         is_signed = self.plugin(subject).traits.signed
         return [
@@ -100,6 +122,7 @@ class Job:
             for view in self.views(subject)
             for key, measure in self.measures.items()
             if not measure.traits.costly or against == ITSELF or against in self.last_variants
+            if (subject, key) not in self.scope.put_off
             if not (measure.traits.needs_sign and is_signed and view == "magnitude")
         ]
 
@@ -116,25 +139,30 @@ class Job:
             RERUN,
             RESAMPLED,
         )
-        return own and comparison.subject != SCORES
+        return own and comparison.subject != SCORES and not self.is_planted(comparison)
+
+    def is_planted(self, comparison: Comparison) -> bool:
+        variant = self.variants.get(comparison.against)
+        return variant is not None and variant.planted is not None
 
     def is_pictured(self, comparison: Comparison) -> bool:
         variant = self.variants.get(comparison.against)
         shown = comparison.against == ITSELF or (variant is not None and variant.repeat == 0)
-        return shown and comparison.subject != SCORES
+        return shown and self.makes_maps(comparison)
 
 
 @dataclass(frozen=True)
 class Unit:
     """Work that depends on no other. It skips the keys of what has `failed` elsewhere.
 
-    `kept` has the maps that an earlier run has saved.
+    `kept` has the maps that an earlier run has saved, and `measured` its measures' columns.
     """
 
     samples: Samples
     comparisons: list[Comparison]
     failed: frozenset[str] = frozenset()
     kept: Mapping[Comparison, Views] = field(default_factory=dict)
+    measured: frozenset[tuple[Comparison, Column]] = frozenset()
 
 
 @dataclass
@@ -147,6 +175,7 @@ class Record:
     maps: dict[Comparison, Views] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     places: dict[str, Places] = field(default_factory=dict)
+    costs: dict[str, tuple[float, float]] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     finished: list[Comparison] = field(default_factory=list)
     rows: int = 0

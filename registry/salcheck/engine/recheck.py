@@ -17,7 +17,7 @@ from salcheck.contracts import Traits
 from salcheck.data.columns import Indices
 from salcheck.digest import digest
 from salcheck.engine.batch import Batch
-from salcheck.engine.job import Job, Unit
+from salcheck.engine.job import Job, Scope, Unit
 from salcheck.engine.setup import Setup
 from salcheck.engine.stages import PlannedStage
 from salcheck.engine.worker import Worker
@@ -34,6 +34,8 @@ from salcheck.values import (
 )
 
 ENDS, MOST_TARGETS = 2, 8
+# An explainer that takes more for a map is tried on the first row alone.
+FEW_PASSES = 24
 # These settings choose values or sum them up, but change none.
 _NOT_IN_VALUES = {"views", "layers", "repeats", "threshold", "require", "pictures"}
 _NOT_IN_VALUES |= {"batch_size", "device", "keep_maps"}
@@ -138,8 +140,12 @@ def _findings(
                     for column, found in columns.items():
                         values.setdefault((*comparison, *column), []).extend(found.tolist())
 
-    small = replace(job, pictured=[], chance_draws=1)
-    run(replace(small, measures=_SKETCHES), _comparisons(job, stages), batches)
+    small = replace(job, pictured=[], chance_draws=1, scope=Scope())
+    costly = {key for key, passes in job.passes.items() if passes > FEW_PASSES}
+    work, sketching = _comparisons(job, stages), replace(small, measures=_SKETCHES)
+    run(sketching, [each for each in work if each.subject not in costly], batches)
+    if costly:
+        run(sketching, [each for each in work if each.subject in costly], [batches[0][:1]])
     if job.measures or job.imported:  # A measure can be costly, so it gets just one map.
         work = [Comparison(_FIXED_MAP.label, TRAINED, each) for each in (ITSELF, CHANCE)]
         run(replace(small, explainers={_FIXED_MAP.label: _FIXED_MAP}), work, batches[:1])

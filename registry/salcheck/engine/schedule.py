@@ -12,6 +12,7 @@ from salcheck.engine.stages import PlannedStage
 from salcheck.engine.store import Store
 from salcheck.errors import SalcheckError, suggest
 from salcheck.experiment import Experiment
+from salcheck.model.variants import Variant
 from salcheck.values import (
     CHANCE,
     ITSELF,
@@ -34,7 +35,7 @@ def check_scope(experiment: Experiment, planned: list[PlannedStage], rows: int) 
     """Refuse a run that is too large, or a requirement about a stage that it lacks."""
     cells = len(experiment.explainers) * len(experiment.settings.views)
     cells *= len(experiment.metrics) + len(experiment.measures)
-    pairs = cells * sum(each.repeats for each in planned) * rows
+    pairs = cells * sum(each.least_repeats for each in planned) * rows
     if pairs > MOST_PAIRS:
         raise SalcheckError(
             f"the result would have {pairs:,} rows of pairs, and the limit is {MOST_PAIRS:,}."
@@ -61,23 +62,36 @@ def check_scope(experiment: Experiment, planned: list[PlannedStage], rows: int) 
 
 def all_comparisons(job: Job, stages: list[PlannedStage]) -> list[Comparison]:
     """Baselines first, then variants by repeat, so that a repeat's draws are made once."""
-    subjects = [*job.explainers, *job.imported]
-    stages = stages if job.explainers and job.metrics else []
-    variants = {variant.key: variant for stage in stages for variant in stage.variants}.values()
-    references = dict.fromkeys([TRAINED, *(variant.reference for variant in variants)])
-    comparisons = [Comparison(each, TRAINED, ITSELF) for each in (*job.controls, *job.imported)]
-    levels = (RESAMPLED, RERUN, CHANCE) if stages else ()
+    takers: dict[Variant, dict[str, None]] = {}
+    for stage, subject in product(stages if job.metrics else (), job.explainers):
+        names = subject, stage.randomization.label, stage.stage.name
+        count = job.scope.repeats.get(names, 0 if job.scope.is_ranking else stage.least_repeats)
+        for variant in stage.variants[:count]:
+            takers.setdefault(job.variants[variant.key], {})[subject] = None
+    judged = {(variant.reference, subject) for variant, own in takers.items() for subject in own}
+    # A ranking has many explainers, and compares only those that it looks at closely.
+    compared = [*job.imported] + [
+        subject
+        for subject in job.explainers
+        if not job.scope.is_ranking or any(subject == each for _, each in judged)
+    ]
+    found = [Comparison(each, TRAINED, ITSELF) for each in (*job.controls, *job.imported)]
     controls = list(job.controls) if job.metrics else []
-    for reference in references:
-        for against in (ITSELF, *levels, *controls):
-            comparisons += [Comparison(subject, reference, against) for subject in job.explainers]
+    for reference in dict.fromkeys([TRAINED, *(variant.reference for variant in takers)]):
+        levels = [each for each in job.explainers if (reference, each) in judged]
+        is_trained = reference == TRAINED
+        wanted = dict.fromkeys((ITSELF, RESAMPLED, RERUN, CHANCE), levels)
+        wanted |= {ITSELF: list(job.explainers)} if is_trained else {}
+        wanted |= dict.fromkeys(controls, compared if is_trained else levels)
+        found += [Comparison(s, reference, against) for against, own in wanted.items() for s in own]
     if job.metrics:
-        pairs = *product(job.imported, controls), *combinations(sorted(subjects), 2)
-        comparisons += [Comparison(first, TRAINED, second) for first, second in pairs]
-    for variant in sorted(variants, key=lambda variant: variant.repeat):
-        keys = variant.reference, variant.key
-        comparisons += [Comparison(subject, *keys) for subject in (*job.explainers, SCORES)]
-    return comparisons if subjects else []
+        found += [Comparison(a, TRAINED, b) for a, b in combinations(sorted(compared), 2)]
+    for variant in sorted(takers, key=lambda variant: variant.repeat):
+        found += [Comparison(s, variant.reference, variant.key) for s in (*takers[variant], SCORES)]
+    planted = [subject for subject in job.explainers if subject in job.scope.planted]
+    for variant in (each for each in job.variants.values() if each.planted):
+        found += [Comparison(subject, TRAINED, variant.key) for subject in planted]
+    return found if job.explainers or job.imported else []
 
 
 class Schedule:
@@ -113,7 +127,7 @@ class Schedule:
             len(pending) * min(chunk_rows, store.count - start)
             for start, pending in self._pending.items()
         )
-        self.saved_share = 1 - self.total / (len(comparisons) * store.count) if comparisons else 0.0
+        self.wanted = len(comparisons) * store.count
         self._done, self._seconds = 0, 0.0
 
     def note(self, record: Record) -> int:

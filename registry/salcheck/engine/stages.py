@@ -21,13 +21,17 @@ from salcheck.training.retraining import Retrainer
 
 @dataclass(frozen=True, eq=False)
 class PlannedStage:
-    """One stage of one randomization, in the end with a variant for each repeat."""
+    """One stage of one randomization, in the end with a variant for each repeat.
+
+    If it `is_auto`, those are the most that it may come to.
+    """
 
     randomization: Plugin
     stage: Stage
     repeats: int
     tensors: tuple[str, ...]
     only_flips_sign: bool = False
+    is_auto: bool = False
     variants: tuple[Variant, ...] = ()
     twins: tuple[Variant, ...] = ()
     training: tuple[dict[str, Any], ...] = ()
@@ -37,9 +41,13 @@ class PlannedStage:
     def judged(self) -> bool:
         return self.stage.retrain is None or self.stage.retrain.relabel is not None
 
+    @property
+    def least_repeats(self) -> int:
+        return values.LOOKS[0] if self.is_auto else self.repeats
+
     def summary(self) -> values.Stage:
         names, keys = (self.randomization.label, self.stage.name), (v.key for v in self.variants)
-        facts = self.judged, self.fitted, bool(self.tensors), self.only_flips_sign
+        facts = self.judged, self.fitted, bool(self.tensors), self.only_flips_sign, self.is_auto
         return values.Stage(*names, self.variants[0].reference, tuple(keys), *facts)
 
     def record(self) -> dict[str, Any]:
@@ -48,7 +56,7 @@ class PlannedStage:
         return {
             "randomization": self.randomization.label,
             "stage": self.stage.name,
-            "repeats": self.repeats,
+            "repeats": self.least_repeats,
             "tensors": [name for name in self.tensors if not (kept and is_statistic(name))],
             "statistics": statistics if any(map(is_statistic, self.tensors)) else None,
             "rescaled": statistics == "rescale",
@@ -109,7 +117,9 @@ class StagePlanner:
             tensors = tuple(name for name in tensors if name in chosen)
         if stage.retarget and runner.anatomy.choices < 2:
             raise NotApplicable(f"the task {runner.task.plugin.label!r} has no other target here.")
-        usual = randomization.traits.repeats or self._settings.repeats
+        asked = randomization.traits.repeats or self._settings.repeats
+        is_auto = asked == "auto" and not randomization.repeats and stage.retrain is None
+        usual = values.LOOKS[-1 if is_auto else 0] if asked == "auto" else asked
         repeats = randomization.repeats or usual
         if stage.retrain is not None:
             with located(randomization.where, (NotApplicable,)):
@@ -120,7 +130,7 @@ class StagePlanner:
                     )
                 repeats = self._retrainer().repeats(stage.retrain, randomization.repeats, usual)
         flips = stage.retarget is not None and runner.head.is_mirrored
-        return PlannedStage(randomization, stage, repeats, tensors, flips)
+        return PlannedStage(randomization, stage, repeats, tensors, flips, is_auto)
 
     def _retrained(
         self, planned: PlannedStage, request: Retraining, repeats: Iterable[int]

@@ -63,6 +63,9 @@ class Store:
         )
         return rows
 
+    def has(self, comparison: Comparison, column: Column, start: int, stop: int) -> bool:
+        return not (self._column(comparison, column)[start:stop] == NOT_DONE).any()
+
     def model(
         self, key: str, make: Maker, trainer: Callable[[], Behaviour]
     ) -> tuple[Weights, Facts]:

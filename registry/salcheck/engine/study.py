@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
+from salcheck.criteria import MOST_PASSES
 from salcheck.data.samples import Samples
 from salcheck.digest import Numbering, digest
 from salcheck.engine.imported import imported_plugins
-from salcheck.engine.job import ROLES, Job, Record, Unit
+from salcheck.engine.job import ROLES, Job, Record, Scope, Unit
 from salcheck.engine.kept import KeptMaps
 from salcheck.engine.measuring import EXPLAINS_AGAIN
 from salcheck.engine.progress import Progress
@@ -26,10 +28,13 @@ from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.engine.store import FolderStore, Store
 from salcheck.engine.worker import Worker
 from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
-from salcheck.model.variants import THE_TRAINED
+from salcheck.model.variants import THE_TRAINED, Variant
 from salcheck.registry.plugin import Plugin
 from salcheck.training.retraining import Retrainer
-from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Problem
+from salcheck.training.shortcut import Planter
+from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Picture, Problem
+
+SHORTCUT_REPEATS, SPARE_SHORTCUTS = 3, 1
 
 
 class Study:
@@ -48,7 +53,8 @@ class Study:
         self.setup, self._progress, experiment = setup, progress, setup.experiment
         count, context = len(setup.indices), context_of(setup) if folder else "0" * 16
         self.problems: dict[Plugin, Problem] = {}
-        self.reused: dict[str, Any] = {}
+        self.shortcuts: list[tuple[Variant, Variant, dict[str, Any]]] = []
+        self.no_shortcut, self._changed, self._wanted, self._made = "", list[str](), 0, 0
         self.deadline, self._pace = float("inf"), 0.0
         self.store = FolderStore(count, folder, context) if folder else Store(count)
         self._kept = KeptMaps(maps_folder, context)
@@ -92,11 +98,17 @@ class Study:
         # A first chunk that is tiny anyway is tried whole, and its maps serve the run.
         tiny = count <= 32 and count * self.setup.data.inputs.row_bytes <= 1 << 17
         tiny |= count <= 8 and bool(self.job.measures)  # They would pass the samples twice.
-        samples = self.setup.samples(0, count if tiny else min(2, count))
+        if ranking := self.setup.experiment.ranking:
+            tiny, explainers = False, self.job.explainers.items()  # It times the maps afterwards.
+            most = {k: MOST_PASSES if p.label in ranking.optional else 1e18 for k, p in explainers}
+            self._go_on_with(replace(self.job, most_passes=most))
+        samples = self.setup.samples(0, count if tiny else min(1 if ranking else 2, count))
         record = self.worker.rehearse(samples)
         self._take(record)
         self._pace = (time.perf_counter() - began) / len(samples)
-        self._go_on_with(replace(self.job.without(self._failed_keys()), places=record.places))
+        passes = {key: passes for key, (passes, _) in record.costs.items()}
+        job = self.job.without(self._failed_keys())
+        self._go_on_with(replace(job, places=record.places, passes=passes, most_passes={}))
 
     def make_variants(self, retraining: bool) -> None:
         """Those that need training, or the others, which are quick."""
@@ -112,28 +124,69 @@ class Study:
             replace(self.job, variants=self.job.variants | variants, last_variants=keys)
         )
 
-    def compute(self, executor: Executor | None) -> Computed:
+    def resume(self) -> None:
+        """Take up the saved work that still holds, and note the labels of what has changed."""
+        if not isinstance(store := self.store, FolderStore):
+            return
+        self._progress.begin("Checking a few values")
+        recheck = Recheck(self.job, self.stages, self.setup, store.recheck())
+        self._kept.resume(recheck.is_stale)
+        store.resume(recheck.is_stale, recheck.record())
+        labels = [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
+        self._changed = ["the model"] if SCORES in recheck.changed else labels
+
+    def compute(self, executor: Executor | None, scope: Scope) -> Computed:
+        """All that the scope asks for. It may be called again with a wider one."""
         store, setup = self.store, self.setup
-        changed = self._resume(store) if isinstance(store, FolderStore) else []
+        self._go_on_with(replace(self.job.without(self._failed_keys()), scope=scope))
         schedule = Schedule(self.job, self.stages, store, self._kept, setup.chunk_rows, self._pace)
         self._kept.check_room(schedule.maps_to_keep * math.prod(setup.map_shape) * 4)
-        self.reused = {"share": schedule.saved_share, "models": store.models_reused}
-        self.reused["changed"] = changed
+        self._wanted, self._made = schedule.wanted, self._made + schedule.total
         self._progress.begin("Comparing maps", schedule.total)
         pieces = schedule.pieces(setup.samples, whole_chunks=executor is None)
         units = starmap(self._unit, pieces)
-        if executor is None:
+        if executor is None or not schedule.total:
             records: Iterator[Record] = (r for unit in units for r in self.worker.run(unit))
         else:
             records = run_remotely(executor, self.job, units)
         try:
             for record in records:
+                if scope.is_ranking:
+                    record.notes |= {key: seconds for key, (_, seconds) in record.costs.items()}
                 self._take(record)
                 self._progress.advance(schedule.note(record))
                 self._check_deadline()
         finally:
             store.flush()
         return self._computed()
+
+    @property
+    def reused(self) -> dict[str, Any]:
+        share = max(0.0, 1 - self._made / self._wanted) if self._wanted else 0.0
+        return {"share": share, "models": self.store.models_reused, "changed": self._changed}
+
+    def plant_shortcuts(self) -> None:
+        """Fine-tune the copies for that test, unless that was tried before."""
+        if self.shortcuts or self.no_shortcut:
+            return
+        setup, failures = self.setup, 0
+
+        def on_step(what: str) -> None:
+            self._progress.describe(f"Shortcut test: {what}")
+            self._check_deadline()
+
+        self._progress.begin("Shortcut test")
+        given = setup.maker, setup.at_rows, self.store.count, setup.chunk_rows, self.job.seed
+        planter = Planter(*given, self.store.model, on_step)
+        while len(self.shortcuts) < SHORTCUT_REPEATS:
+            try:
+                self.shortcuts.append(planter.plant(len(self.shortcuts) + failures))
+            except NotApplicable as reason:
+                if (failures := failures + 1) > SPARE_SHORTCUTS:
+                    self.shortcuts, self.no_shortcut = [], str(reason)
+                    return
+        copies = {variant.key: variant for each in self.shortcuts for variant in each[:2]}
+        self._go_on_with(replace(self.job, variants=self.job.variants | copies))
 
     def gaps(self) -> list[tuple[Plugin, Plugin]]:
         """Each measure that explains again, with the imported maps, for which it has no value."""
@@ -142,15 +195,20 @@ class Study:
         return [(measure, maps) for measure in again for maps in job.imported.values()]
 
     def _unit(self, samples: Samples, work: list[Comparison]) -> Unit:
-        kept = self._kept.for_unit(self.job, work, samples.start, samples.start + len(samples))
-        return Unit(samples, work, self._failed_keys(), kept)
+        rows = samples.start, samples.start + len(samples)
+        columns = ((each, column) for each in work for column in self.job.measure_columns(each))
+        measured = frozenset(each for each in columns if self.store.has(*each, *rows))
+        kept = self._kept.for_unit(self.job, work, *rows)
+        return Unit(samples, work, self._failed_keys(), kept, measured)
 
     def _computed(self) -> Computed:
         setup, job = self.setup, self.job.without(self._failed_keys())
 
         def named(plugins: dict[str, Plugin], views: Callable[[str], list[str]]) -> list[Named]:
-            pairs = plugins.items()
-            return [Named(p.label, key, tuple(views(key)), p.traits.distance) for key, p in pairs]
+            return [
+                Named(p.label, key, tuple(views(key)), p.traits.distance, *self._cost_of(key))
+                for key, p in plugins.items()
+            ]
 
         ids = setup.data.names.ids
         explainers, imported = named(job.explainers, job.views), named(job.imported, job.views)
@@ -167,7 +225,7 @@ class Study:
         return Computed(
             values=values,
             maps=self.store.pictures,
-            inputs={row: setup.pictures_of(row) for row in job.pictured},
+            inputs=self._pictures_of_inputs,
             explainers=explainers,
             imported=imported,
             controls=named(job.controls, job.views) if explainers or imported else [],
@@ -180,21 +238,21 @@ class Study:
             ids=setup.indices if ids is None else ids[setup.indices],
             targets=setup.targets,
             map_files={k: v for k, v in self._kept.files.items() if k in values and job.is_kept(k)},
+            shortcuts=[(first.key, second.key) for first, second, _ in self.shortcuts],
         )
+
+    @cached_property
+    def _pictures_of_inputs(self) -> dict[int, dict[str, Picture]]:
+        return {row: self.setup.pictures_of(row) for row in self.job.pictured}
+
+    def _cost_of(self, key: str) -> tuple[float, float]:
+        if key not in self.job.explainers:
+            return math.nan, math.nan
+        return self.job.passes.get(key, math.nan), self.store.notes.get(key, math.nan)
 
     def _go_on_with(self, job: Job) -> None:
         self.job = job
         self.worker.go_on_with(job)
-
-    def _resume(self, store: FolderStore) -> list[str]:
-        """Take up the saved work that still holds. Returns the labels of what has changed."""
-        self._progress.begin("Checking a few values")
-        recheck = Recheck(self.job, self.stages, self.setup, store.recheck())
-        self._kept.resume(recheck.is_stale)
-        store.resume(recheck.is_stale, recheck.record())
-        if SCORES in recheck.changed:
-            return ["the model"]
-        return [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
 
     def _take(self, record: Record) -> None:
         self._kept.add(record)
@@ -203,6 +261,8 @@ class Study:
         for key, problem in record.problems.items():
             owners = [plugin for plugin, own in self.keys.items() if own == key]
             owners += [s.randomization for s in self.stages if key in (v.key for v in s.variants)]
+            if any(key in (first.key, second.key) for first, second, _ in self.shortcuts):
+                self.shortcuts, self.no_shortcut = [], problem.reason
             for plugin in owners:
                 self.problems.setdefault(plugin, problem)
 

@@ -48,7 +48,7 @@ class Worker:
         if len(samples) <= runner.rows:
             try:
                 chunk = self._chunk_for(samples)
-                chunk.take_up(unit.failed, unit.kept)
+                chunk.take_up(unit)
                 for record in self._by_the_clock(chunk, unit.comparisons):
                     yield record
                     for comparison in record.finished:
@@ -61,7 +61,9 @@ class Worker:
             self._shrink(len(samples))
         size = runner.rows
         for start in range(0, len(samples), size):
-            yield from self.run(Unit(samples[start : start + size], list(left), unit.failed))
+            yield from self.run(
+                Unit(samples[start : start + size], list(left), unit.failed, {}, unit.measured)
+            )
 
     def _by_the_clock(self, chunk: Chunk, comparisons: list[Comparison]) -> Iterator[Record]:
         """A chunk scores many variants together, so it gets only as many as are soon done."""

@@ -123,7 +123,8 @@ class SuiteFile:
                 f"it has an [ablation], whose arms must be trained. Run: salcheck ablate {name}"
             )
 
-    def suite(self) -> Experiment:
+    def suite(self, complete: bool | None = None) -> Experiment:
+        """With `complete`, true or false, it is a ranking."""
         self.refuse_ablation()
         keys = self.keys
         data = data_of(loaded := self.load(keys.data))
@@ -134,6 +135,9 @@ class SuiteFile:
         if isinstance(keys.targets, str):
             targets = data.labels if keys.targets == "labels" else None
         given = {name: getattr(keys, name) for name in (*Settings.model_fields, *DEFAULT_PLUGINS)}
+        if complete is not None:
+            is_set = "repeats" in keys.model_fields_set
+            given |= {"complete": complete, "repeats": keys.repeats if is_set else "auto"}
         shown = {"model", "data", "training", "targets"}
         return replace(
             build_experiment(

@@ -11,6 +11,7 @@ import pandas as pd
 from salcheck.errors import SalcheckError, suggest
 from salcheck.stats import overview
 from salcheck.stats.measures import DIFFERENCES, SAMPLE_MEASURES
+from salcheck.stats.scorecard import SCORECARD
 from salcheck.values import MAP_FILES
 
 
@@ -30,6 +31,13 @@ class RunTables:
     differences: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DIFFERENCES))
     map_files: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=MAP_FILES))
     maps_folder: Path = Path()
+    scorecard: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=SCORECARD))
+
+    @property
+    def recommended(self) -> list[tuple[str, str]]:
+        """The explainers and views of `rank`'s first tier, the best first."""
+        first = self.scorecard[self.scorecard["tier"].eq(1).fillna(False)]
+        return list(zip(first["explainer"], first["view"], strict=True))
 
     @property
     def metric_agreement(self) -> pd.DataFrame:

@@ -33,13 +33,13 @@ ABLATION = {"commands": "ablate"}
 ABLATION_FILES = (DECISION, "report.html")
 
 
-def default_folder(file: SuiteFile) -> Path:
+def default_folder(file: SuiteFile, ending: str = "") -> Path:
     """The first suite file of a name gets that name, and others get a number after it."""
     # Relative, so that a project keeps its folders when it moves.
     place = "ready" if file.is_ready else os.path.relpath(file.path.resolve(), Path.cwd())
     owner = checksum(os.fsencode(place))
     for number in count(1):
-        name = file.path.stem + (f"-{number}" if number > 1 else "")
+        name = file.path.stem + ending + (f"-{number}" if number > 1 else "")
         mark = RESULTS / f".{name}.suite"
         try:
             RESULTS.mkdir(exist_ok=True)

@@ -17,7 +17,7 @@ from salcheck.saving import checksum, read_record
 
 FORMAT = 2
 _FIRST_TABLES = ("summary", "pairs", "problems", "agreement", "measures", "pictures")
-TABLES = (*_FIRST_TABLES, "sample_measures", "differences", "map_files")
+TABLES = (*_FIRST_TABLES, "sample_measures", "differences", "map_files", "scorecard")
 FILES = ("run.json", "summary.csv", "report.html", *(f"{name}.parquet" for name in TABLES))
 WORK = "salcheck-work"
 MAPS = "salcheck-maps"

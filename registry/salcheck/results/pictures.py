@@ -26,7 +26,7 @@ def pictures(run: Computed) -> pd.DataFrame:
 def _shown(run: Computed, subject: Named) -> Iterator[tuple[str, str, str, Comparison]]:
     is_control = subject in run.controls
     yield "control" if is_control else "trained", "", "", Comparison(subject.key, TRAINED, ITSELF)
-    for stage in run.stages if subject in run.explainers else ():
+    for stage in run.stages_of(subject):
         where = stage.randomization, stage.name
         if stage.reference != TRAINED:
             yield "twin", *where, Comparison(subject.key, stage.reference, ITSELF)

@@ -129,6 +129,7 @@ def made_public(result: Result) -> Result:
         (run, "task"),
         (run["data"], "sample_names"),
         (run.get("plan", {}), "deviations"),
+        (run.get("ranking", {}), "no_shortcut"),
     ):
         if key in table:
             table[key] = public(table[key], secrets)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from salcheck.stats.intervals import estimate
 from salcheck.stats.scales import Change, Levels
-from salcheck.stats.verdicts import Evidence, verdict_of
+from salcheck.stats.verdicts import AUTO_LEVEL, Evidence, verdict_of
 from salcheck.values import Values
 
 
@@ -19,10 +19,14 @@ def cell(
     control: Values | None,
     change: Change,
     threshold: float,
+    is_auto: bool = False,
 ) -> dict[str, Any]:
     """The summary's columns for pairs `[repeats, samples]`."""
-    found = estimate(pairs, groups)
-    evidence, means = Evidence(pairs, found, levels, change, threshold), found.repeat_means
+    found = estimate(pairs, groups, AUTO_LEVEL if is_auto else 0.95)
+    evidence, means = (
+        Evidence(pairs, found, levels, change, threshold, groups if is_auto else None),
+        found.repeat_means,
+    )
     p05, median, p95 = np.quantile(means, (0.05, 0.5, 0.95)) if len(means) else [math.nan] * 3
     low, high = evidence.retained_interval
     return {

@@ -1,4 +1,4 @@
-"""The mean of values `[repeats, samples]`, with a 95% interval over both repeats and groups."""
+"""The mean of values `[repeats, samples]`, with an interval over both repeats and groups."""
 
 import math
 from dataclasses import dataclass
@@ -11,16 +11,21 @@ from scipy.special import stdtrit
 
 @dataclass(frozen=True)
 class Estimate:
-    """`repeat_means` and `groups` count only what holds a defined value."""
+    """`repeat_means` and `groups` count only what holds a defined value.
+
+    `by_repeats` and `by_groups` are the half-widths that each source would give alone.
+    """
 
     mean: float
     low: float
     high: float
     repeat_means: NDArray[np.float64]
     groups: int
+    by_repeats: float = 0.0
+    by_groups: float = 0.0
 
 
-def estimate(values: NDArray[np.float64], groups: NDArray[Any]) -> Estimate:
+def estimate(values: NDArray[np.float64], groups: NDArray[Any], level: float = 0.95) -> Estimate:
     """NaN is left out. `groups` numbers each sample's group from 0.
 
     Resampling the repeats and the groups gives the mean two variances. Both have a closed form,
@@ -35,17 +40,25 @@ def estimate(values: NDArray[np.float64], groups: NDArray[Any]) -> Estimate:
     repeats, weights = len(values), defined / defined.sum(1, keepdims=True)
     repeat_means = (values * weights).sum(1)
     mean = float(repeat_means.mean())
-    square = 0.0
+    by_repeats, by_groups, quantile = 0.0, 0.0, (1 + level) / 2
     if repeats > 1:
-        square += stdtrit(repeats - 1, 0.975) ** 2 * repeat_means.var(ddof=1) / repeats
+        by_repeats = stdtrit(repeats - 1, quantile) * math.sqrt(repeat_means.var(ddof=1) / repeats)
     count = int(np.count_nonzero(np.bincount(groups, defined.any(0))))
     if count > 1:
         pulls = ((values - repeat_means[:, None]) * weights).mean(0)
         variance, freedom = over_groups(pulls, weights.mean(0), groups)
-        square += stdtrit(freedom, 0.975) ** 2 * variance
-    seen, half = values[defined], math.sqrt(square)
+        by_groups = stdtrit(freedom, quantile) * math.sqrt(variance)
+    seen, half = values[defined], math.hypot(by_repeats, by_groups)
     low, high = max(mean - half, seen.min()), min(mean + half, seen.max())
-    return Estimate(mean, min(float(low), mean), max(float(high), mean), repeat_means, count)
+    return Estimate(
+        mean,
+        min(float(low), mean),
+        max(float(high), mean),
+        repeat_means,
+        count,
+        by_repeats,
+        by_groups,
+    )
 
 
 def over_groups(

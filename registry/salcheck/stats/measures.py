@@ -48,17 +48,22 @@ def sample_measures(run: Computed) -> pd.DataFrame:
 
 
 def differences(run: Computed) -> pd.DataFrame:
-    """Between each two rows of trained maps, unless both are controls."""
-    rows, trained = [], list(_distinct(run))
+    rows = []
     for measure in run.measures:
-        own = [(subject, view, v) for subject, view, each, v in trained if each is measure]
-        pairs = [(a, b) for a, b in combinations(own, 2) if a[0] not in run.controls]
-        gaps = [paired(a[2], b[2]) for a, b in pairs]
-        adjusted = holm(np.array([p_value(gap, run.groups) for gap in gaps]))
-        for (a, b), gap, p in zip(pairs, gaps, adjusted, strict=True):
+        for names, gap, p in compared(run, measure.label):
             *found, undefined = figures(run, gap)
-            rows.append((measure.label, a[0].label, a[1], b[0].label, b[1], *found, p, undefined))
+            rows.append((measure.label, *names, *found, p, undefined))
     return pd.DataFrame(rows, columns=DIFFERENCES)
+
+
+def compared(run: Computed, measure: str) -> list[tuple[tuple[str, ...], Values, float]]:
+    """Each two rows of trained maps, unless both are controls: their gaps, and the adjusted p."""
+    own = [(subject, view, v) for subject, view, each, v in _distinct(run) if each.label == measure]
+    pairs = [(a, b) for a, b in combinations(own, 2) if a[0] not in run.controls]
+    gaps = [paired(a[2], b[2]) for a, b in pairs]
+    adjusted = holm(np.array([p_value(gap, run.groups) for gap in gaps]))
+    names = [(a[0].label, a[1], b[0].label, b[1]) for a, b in pairs]
+    return list(zip(names, gaps, adjusted.tolist(), strict=True))
 
 
 def _trained(run: Computed) -> Iterator[tuple[Named, str, Named, Values]]:
@@ -79,7 +84,7 @@ def _contrasts(
     run: Computed, subject: Named, column: Column
 ) -> Iterator[tuple[tuple[str, str], Values, Values]]:
     """What a trained map's measure is set against: each stage, then each control."""
-    for stage in run.stages if subject in run.explainers else ():
+    for stage in run.stages_of(subject):
         if all(column in run.baseline(subject.key, stage, key) for key in stage.variants):
             before = run.baseline(subject.key, stage, ITSELF)[column]
             yield (stage.randomization, stage.name), before, run.repeats(subject.key, stage, column)

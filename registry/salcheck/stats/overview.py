@@ -48,10 +48,16 @@ def metric_agreement(summary: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def unmet_requirements(summary: pd.DataFrame, requirements: Sequence[Requirement]) -> list[str]:
+def unmet_requirements(
+    summary: pd.DataFrame, scorecard: pd.DataFrame, requirements: Sequence[Requirement]
+) -> list[str]:
     """A line for each cell that falls short. A requirement that matches no cell is not met."""
-    lines = []
+    lines: list[str] = []
     for index, wanted in enumerate(requirements):
+        if wanted.is_of_ranking:
+            lines += _unmet_in_ranking(scorecard, wanted)
+        if not wanted.is_of_cells:
+            continue
         cells = summary
         for column, name in wanted.cells().items():
             cells = cells[cells[column] == name]
@@ -63,6 +69,20 @@ def unmet_requirements(summary: pd.DataFrame, requirements: Sequence[Requirement
             name = f"{cell.explainer}, {cell.view}, {cell.randomization} at {cell.stage}"
             lines += [f"{name}, {cell.metric}: {fault}" for fault in _faults(cell, wanted)]
     return lines
+
+
+def _unmet_in_ranking(scorecard: pd.DataFrame, wanted: Requirement) -> Iterator[str]:
+    rows, name = scorecard[scorecard["kind"] != "control"], wanted.explainer or "no explainer"
+    for column in {"explainer", "view"} & wanted.cells().keys():
+        rows = rows[rows[column] == getattr(wanted, column)]
+    eligible = rows[rows["eligible"].astype(bool)]
+    if wanted.eligible is False and len(eligible):
+        yield f"{eligible['explainer'].iloc[0]} is eligible, but must not be"
+    elif wanted.eligible is not False and eligible.empty:
+        why = "".join(f" In the view {row.view}: {row.reason}" for row in rows.itertuples())
+        yield f"{name} is not eligible.{why}" if wanted.explainer else f"{name} is eligible"
+    elif wanted.tier and len(eligible) and eligible["tier"].min() > wanted.tier:
+        yield f"{name} is in tier {eligible['tier'].min()}, but tier {wanted.tier} is required"
 
 
 def _faults(cell: Any, wanted: Requirement) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """The metrics' values as the tables of a result."""
 
 import math
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import permutations, product
 from typing import Any
 
@@ -11,7 +13,7 @@ from salcheck.stats.cells import cell
 from salcheck.stats.intervals import estimate
 from salcheck.stats.scales import Change, Levels
 from salcheck.stats.verdicts import Verdict, beside_magnitude
-from salcheck.values import Computed, Values
+from salcheck.values import TRAINED, Comparison, Computed, Values
 
 CELL = ["explainer", "view", "randomization", "stage", "metric"]
 SUMMARY = [
@@ -34,17 +36,24 @@ AGREEMENT = [
 
 
 def summary_and_pairs(run: Computed, threshold: float) -> tuple[pd.DataFrame, pd.DataFrame]:
-    rows, blocks, changes = [], [], {stage: Change.of(run, stage) for stage in run.stages}
+    found = list(cells(run, threshold))
+    rows, blocks = [row for row, _ in found], [pairs for _, pairs in found]
+    return pd.DataFrame(rows, columns=SUMMARY), by_sample(run, CELL, rows, blocks)
+
+
+def cells(run: Computed, threshold: float) -> Iterator[tuple[dict[str, Any], Values]]:
+    """Each row of the summary, with its pairs."""
+    change_at = cache(partial(Change.of, run))
     for explainer in run.explainers:
         magnitudes: dict[Any, list[str | None]] = {}
-        for view, stage, metric in product(explainer.views, run.stages, run.metrics):
-            subject, column, change = explainer.key, (view, metric.key), changes[stage]
+        for view, stage, metric in product(explainer.views, run.stages_of(explainer), run.metrics):
+            subject, column, change = explainer.key, (view, metric.key), change_at(stage)
             pairs = run.repeats(subject, stage, column)
             if not change.mostly_blind:
                 pairs[change.blind] = math.nan
             controls = (run.baseline(subject, stage, each.key)[column] for each in run.controls)
-            levels = Levels.of(run, subject, stage, view, metric)
-            found = cell(pairs, run.groups, levels, next(controls, None), change, threshold)
+            levels, control = Levels.of(run, subject, stage, view, metric), next(controls, None)
+            found = cell(pairs, run.groups, levels, control, change, threshold, stage.is_auto)
             if view == "magnitude":
                 magnitudes.setdefault(stage, []).append(found["verdict"])
             elif not stage.only_flips_sign:
@@ -52,9 +61,7 @@ def summary_and_pairs(run: Computed, threshold: float) -> tuple[pd.DataFrame, pd
                 found |= beside_magnitude(own, magnitudes[stage])._asdict()
             if view in run.views and not (stage.only_flips_sign and view == "magnitude"):
                 names = explainer.label, view, stage.randomization, stage.name, metric.label
-                rows.append(dict(zip(CELL, names, strict=True)) | found)
-                blocks.append(pairs)
-    return pd.DataFrame(rows, columns=SUMMARY), by_sample(run, CELL, rows, blocks)
+                yield dict(zip(CELL, names, strict=True)) | found, pairs
 
 
 def agreement(run: Computed) -> pd.DataFrame:
@@ -62,7 +69,8 @@ def agreement(run: Computed) -> pd.DataFrame:
     for own, other in (*permutations(subjects, 2), *product(subjects, run.controls)):
         kind = "control" if other in run.controls else "explainer"
         first, second = (own.key, other.key) if kind == "control" else sorted((own.key, other.key))
-        for view, metric in product(run.shown_views(own), run.metrics):
+        is_compared = Comparison(first, TRAINED, second) in run.values
+        for view, metric in product(run.shown_views(own), run.metrics) if is_compared else ():
             if kind == "control" or view in run.shown_views(other):
                 values = run.trained(first, second)[view, metric.key]
                 names = own.label, other.label, kind, view, metric.label

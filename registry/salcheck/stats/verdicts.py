@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from salcheck.stats.intervals import Estimate, estimate
 from salcheck.stats.scales import Change, Levels
-from salcheck.values import Values
+from salcheck.values import LOOKS, Values
 
 UNCHANGED = 0.999
 LEAST_REPEATS = 3
 LEAST_GROUPS = 5
 # A cell does not pass if pairs that retain this much are commoner than by chance by this share.
 MOSTLY_KEPT, EXCESS_SHARE = 0.9, 0.25
+
+# Each look may err by its share of 5%.
+AUTO_LEVEL = 1 - 0.05 / len(LOOKS)
+GO_ON = "more repeats may decide"
 
 WORST_FIRST = ["unchanged", "insensitive", "undefined", "inconclusive", "sensitive"]
 FAILING = {"unchanged", "insensitive"}
@@ -27,13 +32,17 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """One cell: its pairs `[repeats, samples]`, their mean, and the scales to read it on."""
+    """One cell: its pairs `[repeats, samples]`, their mean, and the scales to read it on.
+
+    The samples' `groups` are given if the repeats are chosen as the run goes.
+    """
 
     pairs: Values
     found: Estimate
     levels: Levels
     change: Change
     threshold: float
+    groups: NDArray[np.int64] | None = None
 
     @property
     def retained_interval(self) -> list[float]:
@@ -61,7 +70,8 @@ def verdict_of(cell: Evidence) -> Verdict:
     if max(map(levels.retained, np.quantile(moved, (0.05, 0.95)))) >= UNCHANGED:
         return Verdict("unchanged")
     if repeats < LEAST_REPEATS:
-        return _inconclusive(f"a verdict needs {LEAST_REPEATS} repeats, not {repeats}")
+        goes_on = f"; {GO_ON}" * (cell.groups is not None and len(pairs) < LOOKS[-1])
+        return _inconclusive(f"a verdict needs {LEAST_REPEATS} repeats, not {repeats}{goes_on}")
     if (groups := cell.found.groups) < LEAST_GROUPS:
         return _inconclusive(f"a verdict needs {LEAST_GROUPS} samples or groups, not {groups}")
     if not change.fitted:
@@ -72,7 +82,7 @@ def verdict_of(cell: Evidence) -> Verdict:
     if low > threshold:
         return Verdict("insensitive")
     if not high < threshold:
-        return _inconclusive(f"the interval includes the threshold of {threshold:g}")
+        return _inconclusive(f"the interval includes the threshold of {threshold:g}{_advice(cell)}")
     share = _share_kept(pairs, levels)
     if share - _share_kept(levels.chance_draws, levels) >= EXCESS_SHARE:
         kept = f"{share:.0%} of the pairs retain over {MOSTLY_KEPT}"
@@ -95,6 +105,24 @@ def joint_verdict(verdicts: Iterable[object]) -> str | None:
     if found & FAILING:
         return "mixed" if "sensitive" in found else "insensitive"
     return "inconclusive"
+
+
+def _advice(cell: Evidence) -> str:
+    """What would decide a cell whose interval includes the threshold."""
+    if cell.groups is None:
+        return ""
+    found, count, most = cell.found, len(cell.pairs), LOOKS[-1]
+    if count >= most and found.by_repeats > found.by_groups:
+        return f"; the random models differ so much that it would take over {most} repeats"
+    # Repeats average away the noise of single pairs, but not what the samples bring themselves.
+    single = np.mean([estimate(row, cell.groups, AUTO_LEVEL).by_groups ** 2 for row in cell.pairs])
+    lasting = max(0.0, (count * found.by_groups**2 - single) / (count - 1))
+    narrowest = np.sqrt(lasting + max(0.0, single - lasting) / most)
+    scale = abs(cell.levels.rerun - cell.levels.chance)
+    gap = abs(cell.levels.retained(found.mean) - cell.threshold) * scale
+    if count < most and gap + estimate(cell.pairs, cell.groups).by_repeats > narrowest:
+        return f"; {GO_ON}"
+    return "; more repeats cannot decide, but more samples may"
 
 
 def _inconclusive(reason: str) -> Verdict:
