@@ -14,9 +14,12 @@ MOST_PASSES = 300
 TOO_COSTLY = f"it takes over {MOST_PASSES} passes for a map. Name it in `explainers` to try it."
 
 
-def installed_explainers(resolver: Resolver) -> list[Plugin]:
-    """Those that need no option. One that is broken or costly is skipped, with that reason."""
-    found = []
+def installed_explainers(resolver: Resolver, data: Data) -> list[Plugin]:
+    """Those that need no option. One that is broken or costly is skipped, with that reason.
+
+    Zero is no neutral value in a table's raw columns, so there the mean is tried as a baseline too.
+    """
+    found, is_raw = [], _has_raw_columns(data)
     for name in resolver.registry.entry_points("explainer"):
         try:
             target = resolver.registry.load("explainer", name)[0]
@@ -24,6 +27,10 @@ def installed_explainers(resolver: Resolver) -> list[Plugin]:
                 continue
             plugin = resolver.one("explainer", name)
             found.append(_skipped(name, TOO_COSTLY) if plugin.traits.costly else plugin)
+            is_ours = plugin.package == "salcheck" and not plugin.traits.costly
+            if is_raw and is_ours and "baseline" in plugin.options:
+                spec = {"name": name, "label": f"{name}(baseline=mean)", "baseline": "mean"}
+                found.append(resolver.one("explainer", spec))
         except SalcheckError as error:
             found.append(_skipped(name, str(error)))
     # Of rows that are equal in all else, the first is recommended, so the plainer name leads.
@@ -61,6 +68,13 @@ def criteria(
         options = faithfulness.options | {"fills": [fill]}
         listed["measure"].append(replace(faithfulness, label=label, options=options))
     return {f"{kind}s": tuple(each) for kind, each in listed.items()}, labels
+
+
+def _has_raw_columns(data: Data) -> bool:
+    if data.text is not None or len(data.inputs.shape) > 1 or len(data.inputs) < 2:
+        return False
+    rows = data.inputs.read(data.inputs.spread(256, 0)).double()
+    return bool((rows.mean(0).abs() > rows.std(0)).any())
 
 
 def _skipped(name: str, reason: str) -> Plugin:

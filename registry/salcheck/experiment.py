@@ -114,7 +114,7 @@ def build_experiment(
     resolver, plugins = Resolver(base), dict[str, Any](controls=None)
     complete, optional = given.pop("complete", None), []
     if complete is not None and given.get("explainers") is None:
-        given["explainers"] = optional = installed_explainers(resolver)
+        given["explainers"] = optional = installed_explainers(resolver, data)
     for key, default in (DEFAULT_PLUGINS | (FOR_TEXT if data.text else {})).items():
         if (specs := given.pop(key, None)) is not None or key != "controls":
             plugins[key] = tuple(resolver.many(key[:-1], default if specs is None else specs))

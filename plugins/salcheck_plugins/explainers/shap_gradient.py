@@ -1,5 +1,6 @@
-from collections.abc import Callable
+from functools import lru_cache
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
@@ -8,8 +9,6 @@ from salcheck import Batch, NumberOrArray, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
 from salcheck_plugins.limits import Draws
-
-MOST_NESTED_CALLS = 16
 
 
 @explainer(rows_cycle=True)
@@ -21,60 +20,45 @@ def shap_gradient(
     local_smoothing: NonNegativeFloat = 0.0,
 ) -> Tensor:
     """SHAP's GradientExplainer: expected gradients over a background set."""
+    references, inputs = background_for(batch, background), batch.inputs
+    draws = [_draws(seed, len(references), samples) for seed in batch.seeds]
+    picks, fractions = (torch.stack(each, 1).to(inputs.device) for each in zip(*draws, strict=True))
+    generators = [torch.Generator().manual_seed(seed) for seed in batch.seeds if local_smoothing]
+    total = torch.zeros_like(inputs)
+    for some in torch.arange(samples).split(max(1, batch.max_rows // len(batch))):
+        starts, ends = references[picks[some]], inputs
+        if local_smoothing:
+            noise = [torch.randn(inputs.shape[1:], generator=g) for _ in some for g in generators]
+            ends = inputs + local_smoothing * torch.stack(noise).view_as(starts).to(inputs)
+        share = fractions[some].view(len(some), len(batch), *[1] * (inputs.ndim - 1)).to(inputs)
+        points = (share * ends + (1 - share) * starts).flatten(0, 1).requires_grad_()
+        gradients = target_gradient(batch.forward(points), batch.targets, points)
+        total += (gradients.view_as(starts) * (ends - starts)).sum(0)
+    return total / samples
+
+
+@lru_cache(maxsize=1 << 14)
+def _draws(seed: int, references: int, samples: int) -> tuple[Tensor, Tensor]:
+    """Which background sample SHAP takes for each draw, and how far it goes from there.
+
+    They depend on the seed alone, so SHAP is asked once for all models. It explains the point
+    (1, 0, 0) against the background (0, 1, 0), (0, 1, 1), (0, 1, 2) and so on, so that its draws
+    can be read off the points that it visits.
+    """
     from shap import GradientExplainer
 
-    model = _SharedPass()
-    method = GradientExplainer(
-        model, background_for(batch, background).float(), batch_size=samples,
-        local_smoothing=local_smoothing,
-    )  # fmt: skip
-
-    def explain(sample: Tensor, seed: int) -> Tensor:
-        if local_smoothing:
-            torch.manual_seed(seed)
-        return torch.from_numpy(method.shap_values(sample[None].float(), samples, rseed=seed))
-
-    groups = batch.split(min(MOST_NESTED_CALLS, batch.max_rows // samples))
-    values = [value for group in groups for value in model.serve(group, explain)]
-    return torch.cat(values)[..., 0].to(batch.inputs)
+    watcher, codes = _Watcher(), torch.tensor([[0.0, 1, k] for k in range(references)])
+    method = GradientExplainer(watcher, codes, batch_size=samples)
+    state = np.random.get_state()  # SHAP seeds it, and only the first call comes this far.
+    method.shap_values(torch.tensor([[1.0, 0, 0]]), samples, rseed=seed)
+    np.random.set_state(state)
+    fractions, rests, picks = watcher.points.T
+    return (picks / rests).round().long(), fractions
 
 
-class _SharedPass(nn.Module):
-    """The model that SHAP is handed: one output, with the gradient of the target's logit.
-
-    SHAP gets one sample a call, since its draws depend on a sample's place in the batch. So that
-    several calls share a pass, each starts the next one before it is answered.
-    """
-
-    _gradient_at: Callable[[Tensor], Tensor] = torch.zeros_like  # For SHAP's constructor.
+class _Watcher(nn.Module):
+    """A model that keeps the points at which it was last called."""
 
     def forward(self, points: Tensor) -> Tensor:
-        return (points * self._gradient_at(points.detach())).sum().view(1, 1)
-
-    def serve(self, group: Batch, explain: Callable[[Tensor, int], Tensor]) -> list[Tensor]:
-        calls = zip(group.inputs, group.seeds, strict=True)
-        asked: list[Tensor] = []
-        answers: list[Tensor] = []
-        values: list[Tensor] = []
-
-        def gradient_at(points: Tensor) -> Tensor:
-            asked.append(points)
-            if call := next(calls, None):
-                values.insert(0, explain(*call))
-            else:
-                answers.extend(_gradients(group, torch.stack(asked, 1)).unbind(1))
-            return answers.pop()
-
-        self._gradient_at = gradient_at
-        try:
-            first = explain(*next(calls))
-        finally:
-            del self._gradient_at  # A cycle, which would keep the variant's weights alive.
-        return [first, *values]
-
-
-def _gradients(batch: Batch, points: Tensor) -> Tensor:
-    """At points `[draws, N, ...]`."""
-    parts = [part.requires_grad_() for part in points.flatten(0, 1).split(batch.max_rows)]
-    found = [target_gradient(batch.forward(part), batch.targets, part) for part in parts]
-    return torch.cat(found).view_as(points)
+        self.points = points.detach()
+        return points.sum(1, keepdim=True)

@@ -37,7 +37,7 @@ class Guard:
                 raise
             if isinstance(error, OptionError) and self.where and self.where(key):
                 raise SalcheckError(f"{self.where(key)}.{error}") from error
-            is_misfit = isinstance(error, OptionError) and self.where is not None
+            is_misfit = isinstance(error, SalcheckError) and self.where and not self.where(key)
             status = "skipped" if isinstance(error, NotApplicable) or is_misfit else "failed"
             self.failed.add(key)
             self._new[key] = Problem(status, describe(error))

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from salcheck.stats.intervals import estimate
 from salcheck.stats.scales import Change, Levels
-from salcheck.stats.verdicts import AUTO_LEVEL, Evidence, verdict_of
-from salcheck.values import Values
+from salcheck.stats.verdicts import Evidence, verdict_of
+from salcheck.values import LOOKS, Values
 
 
 def cell(
@@ -22,7 +22,7 @@ def cell(
     is_auto: bool = False,
 ) -> dict[str, Any]:
     """The summary's columns for pairs `[repeats, samples]`."""
-    found = estimate(pairs, groups, AUTO_LEVEL if is_auto else 0.95)
+    found = estimate(pairs, groups, len(LOOKS) if is_auto else 1)
     evidence, means = (
         Evidence(pairs, found, levels, change, threshold, groups if is_auto else None),
         found.repeat_means,

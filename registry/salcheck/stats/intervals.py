@@ -1,4 +1,4 @@
-"""The mean of values `[repeats, samples]`, with an interval over both repeats and groups."""
+"""The mean of values `[repeats, samples]`, with a 95% interval over both repeats and groups."""
 
 import math
 from dataclasses import dataclass
@@ -25,11 +25,12 @@ class Estimate:
     by_groups: float = 0.0
 
 
-def estimate(values: NDArray[np.float64], groups: NDArray[Any], level: float = 0.95) -> Estimate:
+def estimate(values: NDArray[np.float64], groups: NDArray[Any], looks: int = 1) -> Estimate:
     """NaN is left out. `groups` numbers each sample's group from 0.
 
     Resampling the repeats and the groups gives the mean two variances. Both have a closed form,
-    and each is widened by Student's t for the number of its units.
+    and each is widened by Student's t for the number of its units. If the values are looked at
+    several times as they grow, each of the `looks` gets its share of the 5%.
     """
     values = np.atleast_2d(values)
     defined = ~np.isnan(values)
@@ -40,7 +41,7 @@ def estimate(values: NDArray[np.float64], groups: NDArray[Any], level: float = 0
     repeats, weights = len(values), defined / defined.sum(1, keepdims=True)
     repeat_means = (values * weights).sum(1)
     mean = float(repeat_means.mean())
-    by_repeats, by_groups, quantile = 0.0, 0.0, (1 + level) / 2
+    by_repeats, by_groups, quantile = 0.0, 0.0, 1 - 0.025 / looks
     if repeats > 1:
         by_repeats = stdtrit(repeats - 1, quantile) * math.sqrt(repeat_means.var(ddof=1) / repeats)
     count = int(np.count_nonzero(np.bincount(groups, defined.any(0))))
@@ -49,7 +50,9 @@ def estimate(values: NDArray[np.float64], groups: NDArray[Any], level: float = 0
         variance, freedom = over_groups(pulls, weights.mean(0), groups)
         by_groups = stdtrit(freedom, quantile) * math.sqrt(variance)
     seen, half = values[defined], math.hypot(by_repeats, by_groups)
-    low, high = max(mean - half, seen.min()), min(mean + half, seen.max())
+    low, high = mean - half, mean + half
+    if looks == 1:  # Among several looks, a few values too often lie on one side by chance.
+        low, high = max(low, seen.min()), min(high, seen.max())
     return Estimate(
         mean,
         min(float(low), mean),

@@ -17,8 +17,6 @@ LEAST_GROUPS = 5
 # A cell does not pass if pairs that retain this much are commoner than by chance by this share.
 MOSTLY_KEPT, EXCESS_SHARE = 0.9, 0.25
 
-# Each look may err by its share of 5%.
-AUTO_LEVEL = 1 - 0.05 / len(LOOKS)
 GO_ON = "more repeats may decide"
 
 WORST_FIRST = ["unchanged", "insensitive", "undefined", "inconclusive", "sensitive"]
@@ -115,7 +113,7 @@ def _advice(cell: Evidence) -> str:
     if count >= most and found.by_repeats > found.by_groups:
         return f"; the random models differ so much that it would take over {most} repeats"
     # Repeats average away the noise of single pairs, but not what the samples bring themselves.
-    single = np.mean([estimate(row, cell.groups, AUTO_LEVEL).by_groups ** 2 for row in cell.pairs])
+    single = np.mean([estimate(row, cell.groups, len(LOOKS)).by_groups ** 2 for row in cell.pairs])
     lasting = max(0.0, (count * found.by_groups**2 - single) / (count - 1))
     narrowest = np.sqrt(lasting + max(0.0, single - lasting) / most)
     scale = abs(cell.levels.rerun - cell.levels.chance)
