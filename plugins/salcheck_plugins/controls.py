@@ -66,7 +66,10 @@ def embedding_norm(batch: ControlBatch) -> Tensor:
 @explainer(signed=False)
 def position(batch: ControlBatch) -> Tensor:
     """Each token's place in its text: later tokens count for more."""
-    return (batch.words + 1).to(batch.inputs)
+    places = batch.words + 1
+    # Once for each word, since a word's tokens are summed.
+    begins = places.diff(prepend=torch.zeros_like(places[:, :1])) != 0
+    return (places * begins).to(batch.inputs)
 
 
 def the_input(batch: ControlBatch) -> Tensor:

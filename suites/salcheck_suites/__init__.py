@@ -28,3 +28,13 @@ def batchnorm() -> Path:
 def shapes() -> Path:
     """A small U-Net that segments generated shapes: three explainers against the cascade."""
     return HERE / "shapes.toml"
+
+
+def sentiment() -> Path:
+    """DistilBERT, fine-tuned on SST-2, on model-written film reviews (extra `hub`)."""
+    return HERE / "sentiment.toml"
+
+
+def tabular() -> Path:
+    """A small network on a table of features."""
+    return HERE / "tabular.toml"

@@ -108,7 +108,7 @@ def test_the_table_is_the_last_stage_and_is_looked_up_again(name):
 
 def test_a_baseline_token_is_looked_up_in_the_randomized_model():
     model, tokenizer = words.model("bert"), words.tokenizer()
-    explainer = {"name": "integrated_gradients", "steps": 3, "tolerance": None}
+    explainer = {"name": "integrated_gradients", "steps": 3, "max_steps": 3}
     settings = QUICK | {"explainers": [explainer], "keep_maps": "all", "randomizations": ["full"]}
     result = salcheck.run(model, TEXTS[:2], 1, tokenizer=tokenizer, **settings)
     randomized = salcheck.randomize("full", model, TEXTS[:2], tokenizer=tokenizer)[0][1]
@@ -137,7 +137,7 @@ def test_values_are_the_same_at_three_paddings_and_on_both_sides(name):
             **settings,
         )  # fmt: skip
         assert result.problems.empty
-        maps = result.maps("smoothgrad", "signed")
+        maps = result.maps("smoothgrad")
         assert not maps[mask == 0].any()
         tables = result.pairs["value"], result.sample_measures["value"], result.summary["chance"]
         found.append(np.concatenate([maps[mask == 1], *tables]))

@@ -2,26 +2,30 @@ from functools import partial
 from itertools import product
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from salcheck import Batch, OptionError, explainer
 from salcheck_plugins.removal.fills import Fill, baseline_for
+from salcheck_plugins.removal.responses import responses
+from salcheck_plugins.removal.units import Patch, units_of
 
 
 @explainer(rows_cycle=True)
 def occlusion(
     batch: Batch,
     *,
-    window: PositiveInt | list[PositiveInt] | None = None,
-    stride: PositiveInt | list[PositiveInt] | None = None,
-    baseline: Fill = 0.0,
+    window: Patch = None,
+    stride: Patch = None,
+    baseline: Fill = None,
 ) -> Tensor:
     """Occlusion: how far the score falls when a window is covered.
 
     By default the window is a seventh of each side, and moves by half its size. In a table it
-    is one feature. Windows cover the smallest box that holds a sample's valid positions.
+    is one feature, and in a text one token. Windows cover the smallest box that holds a sample's
+    valid positions.
     """
+    if batch.is_text:
+        return torch.cat([_of_text(one, window, stride, baseline) for one in batch.split(1)])
     channels, valid = batch.channel_axis, batch.valid
     if not valid.equal(valid[:1].expand_as(valid)):
         each = partial(occlusion, window=window, stride=stride, baseline=baseline)
@@ -37,10 +41,7 @@ def occlusion(
     if channels:
         windows.insert(channels - 1, sizes[channels - 1])
         strides.insert(channels - 1, sizes[channels - 1])
-    spans = [
-        [slice(start, start + width) for start in range(0, size - width + step, step)]
-        for size, width, step in zip(sizes, windows, strides, strict=True)
-    ]
+    spans = list(map(_spans, sizes, windows, strides))
     falls = _falls(batch, box, list(product(*spans)), baseline_for(batch, baseline))
     values = falls.reshape(len(batch), *map(len, spans))
     for axis, (size, along) in enumerate(zip(sizes, spans, strict=True), 1):
@@ -48,6 +49,22 @@ def occlusion(
     maps = torch.zeros_like(batch.inputs, dtype=values.dtype)
     maps[:, *box] = values
     return maps
+
+
+def _of_text(sample: Batch, window: Patch, stride: Patch, baseline: Fill) -> Tensor:
+    """Windows are counted in words, and pass over special tokens."""
+    units = units_of(sample)
+    places = torch.arange(count := int(units.counts))[None]
+    (width,) = _per_side("window", window or 1, [count])
+    spans = _spans(count, width, *_per_side("stride", stride or -(-width // 2), [width]))
+    covered = [(span.start <= places) & (places < span.stop) for span in (slice(0, 0), *spans)]
+    scores = responses(sample, units, baseline, covered).scores
+    falls = _spread(scores[0] - scores[1:], spans, count).T
+    return units.spread((falls / units.areas()).to(sample.inputs.dtype))
+
+
+def _spans(size: int, width: int, step: int) -> list[slice]:
+    return [slice(start, start + width) for start in range(0, size - width + step, step)]
 
 
 @torch.no_grad()

@@ -27,10 +27,13 @@ def rise(
 ) -> Tensor:
     """RISE: how far the score is above its mean under the random masks that show a position."""
     fills = baseline_for(batch, or_usual(batch, baseline)).split(1)
-    each = zip(batch.split(1), coarse_units(batch, patch).labels, fills, strict=True)
-    return torch.stack(
-        [_map(one, Masks(labels, samples, keep, *one.seeds), fill) for one, labels, fill in each]
+    units, kind = coarse_units(batch, patch), WordMasks if batch.is_text else Masks
+    each = zip(batch.split(1), units.labels, fills, strict=True)
+    maps = torch.stack(
+        [_map(one, kind(labels, samples, keep, *one.seeds), fill) for one, labels, fill in each]
     )
+    # A word's value is shared out among its tokens, since those are summed.
+    return maps / units.spread(units.areas()).clamp(min=1).to(maps) if batch.is_text else maps
 
 
 class Masks:
@@ -61,6 +64,17 @@ class Masks:
                 weights = enlarger[shifts[start : start + rows]].to(masks)
                 masks = torch.einsum("nc...,ncp->n...p", masks, weights)
             yield masks * self._valid
+
+
+class WordMasks(Masks):
+    """A coin flip for each word of a text, which is kept or taken out whole."""
+
+    def __init__(self, labels: Tensor, samples: int | None, keep: float, seed: int) -> None:
+        super().__init__(torch.arange(int(labels.max()) + 1).to(labels), samples, keep, seed)
+        self._labels = labels
+
+    def pieces(self, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        return (m[:, self._labels] * (self._labels >= 0) for m in super().pieces(rows, dtype))
 
 
 def _enlarger(lines: Tensor, side: int, size: int) -> Tensor:

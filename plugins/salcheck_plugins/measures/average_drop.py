@@ -3,6 +3,7 @@ from torch import Tensor
 
 from salcheck import Batch, measure
 from salcheck_plugins.removal.fills import Fill, baseline_for, like_inputs, or_usual
+from salcheck_plugins.removal.units import units_of
 
 
 @measure(lower_is_better=True)
@@ -16,7 +17,11 @@ def average_drop(maps: Tensor, batch: Batch, *, baseline: Fill = None) -> Tensor
     mass, valid = maps.flatten(1).relu(), batch.valid.flatten(1)
     mass = mass - mass.where(valid, torch.inf).amin(1, keepdim=True)
     peak = mass.where(valid, 0).amax(1, keepdim=True)
-    shares = like_inputs(batch, (mass / peak).nan_to_num().view_as(maps)).to(batch.inputs)
+    shares = (mass / peak).nan_to_num().view_as(maps)
+    if batch.is_text:  # A word's value stands at its first token, and dims all of them.
+        words = units_of(batch)
+        shares = words.spread(words.sums(shares.where(batch.valid, 0)))
+    shares = like_inputs(batch, shares).to(batch.inputs)
     dimmed = baseline_for(batch, or_usual(batch, baseline)).lerp(batch.inputs, shares)
     score, probability = batch.once("intact", lambda: batch.score_and_probability(batch.inputs))
     new_score, new_probability = batch.score_and_probability(dimmed)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from salcheck import Batch, NotApplicable, measure
 from salcheck_plugins.limits import MOST_STEPS, Steps
-from salcheck_plugins.removal.fills import Fill, or_usual
+from salcheck_plugins.removal.fills import Fill, blanks, or_usual
 from salcheck_plugins.removal.responses import Responses, remembered_responses
 from salcheck_plugins.removal.units import Patch, Units, units_of
 
@@ -37,13 +37,13 @@ def faithfulness(
     """How much further the score falls without a map's top units than without its bottom ones.
 
     It is the area between those two curves (Blücher et al. 2024), and 0 for a random map. By
-    default the fills are "mean" and "sample".
+    default the fills are "mean" and "sample", and for text the mask and unknown tokens.
     """
     units = units_of(batch, patch, segments)
     ranks = _ranks(batch, units, units.sums(maps))
     counts = _counts(units, torch.arange(1, steps, dtype=torch.float64) / steps)
     areas = []
-    for fill in fills or ("mean", "sample"):
+    for fill in fills or (blanks(batch) if batch.is_text else ["mean", "sample"]):
         top, bottom = (
             remembered_responses(batch, units, fill, _first(order, counts), "fills").scores
             for order in (ranks, _reversed(ranks, units))

@@ -9,7 +9,7 @@ from torch import Tensor
 from salcheck import Batch, measure
 from salcheck_plugins.limits import Draws
 from salcheck_plugins.ranges import range_of
-from salcheck_plugins.removal.fills import like_inputs
+from salcheck_plugins.removal.fills import movable
 
 KEPT_INPUT_BYTES = 256 << 20
 
@@ -40,7 +40,7 @@ def _noisy(batch: Batch, noise: float, draw: int) -> Tensor:
     if batch.is_table and len(rows := batch.background(256)) > 1:
         # A column of large numbers must not set the noise for a column of small ones.
         span = span.minimum(rows.amax(0) - rows.amin(0))
-    valid = like_inputs(batch, batch.valid).expand_as(inputs)
+    valid = movable(batch).expand_as(inputs)
     numbers = [
         np.random.default_rng([seed, draw]).uniform(-noise, noise, count)
         for seed, count in zip(batch.seeds, valid.flatten(1).sum(1).tolist(), strict=True)

@@ -14,7 +14,7 @@ from salcheck_plugins.limits import Draws
 from salcheck_plugins.measures.curves import where_divided
 from salcheck_plugins.metrics.correlation import Pearson
 from salcheck_plugins.metrics.topk import Fraction
-from salcheck_plugins.removal.fills import Fill, baseline_for, key_of
+from salcheck_plugins.removal.fills import Fill, baseline_for, blanks, key_of
 from salcheck_plugins.removal.responses import remembered_responses
 from salcheck_plugins.removal.units import Patch, Units, units_of
 
@@ -27,7 +27,7 @@ def subset_correlation(
     *,
     draws: Sets = 50,
     fraction: Fraction = 0.2,
-    baseline: Fill = "mean",
+    baseline: Fill = None,
     patch: Patch = None,
     segments: PositiveInt | None = None,
 ) -> Tensor:
@@ -44,7 +44,7 @@ def infidelity(
     *,
     draws: Sets = 50,
     fraction: Fraction = 0.2,
-    baseline: Fill = "mean",
+    baseline: Fill = None,
     patch: Patch = None,
     segments: PositiveInt | None = None,
 ) -> Tensor:
@@ -72,7 +72,9 @@ def completeness(maps: Tensor, batch: Batch, *, baseline: Fill = None) -> Tensor
 def _sums_and_falls(
     maps: Tensor, batch: Batch, units: Units, fill: Fill, draws: int, fraction: float
 ) -> tuple[Tensor, Tensor]:
-    """Both as `[N, draws]`."""
+    """Both as `[N, draws]`. The usual fill is the mean, and for text the mask token."""
+    if fill is None:
+        fill = blanks(batch)[0] if batch.is_text else "mean"
 
     def draw() -> tuple[Tensor, Tensor]:
         sizes = (fraction * units.counts.double()).round().clamp(min=1).long().tolist()

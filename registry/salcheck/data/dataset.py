@@ -91,11 +91,16 @@ class Data:
         other: Data = self.text.read(inputs, labels, groups, None, extra_inputs)
         if other.text is None or self.text.shifts is None:
             return other
-        return other.padded_on_the_right()
+        return other.padded_on_the_right(self.text.padding)
 
-    def padded_on_the_right(self) -> "Data":
+    def padded_on_the_right(self, padding: int | None) -> "Data":
+        """Where no mask tells the padding, the id `padding` does."""
         assert self.text is not None
-        return replace(self, text=replace(self.text, shifts=self.text.leading_padding()))
+        real = self.text.real
+        if real is None:
+            real = self.inputs.read(np.arange(len(self.inputs))).long()
+            real = real != (-1 if padding is None else padding)
+        return replace(self, text=replace(self.text, shifts=real.int().argmax(1), padding=padding))
 
     def _as_tokens(self, samples: Samples, text: Text, indices: Indices) -> Samples:
         extras = samples.extras | ({} if text.real is None else {REAL: text.real[indices]})

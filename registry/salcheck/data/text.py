@@ -19,6 +19,7 @@ class Text:
     Where ids were given, each token is a word, and without an attention mask `real` is None.
     `pieces` is the text that each token stands for, and `specials` has the ids of "mask",
     "unknown" and "padding". With `shifts`, the padding is moved from the left to the right.
+    Without `real`, that padding is known by the id `padding`.
     `read` turns other texts into data of the same kind. `truncated` is None if ids were given.
     """
 
@@ -30,10 +31,7 @@ class Text:
     name_of: Callable[[int], str] = str
     truncated: tuple[int, ...] | None = None
     shifts: Tensor | None = None
-
-    def leading_padding(self) -> Tensor:
-        real = torch.ones_like(self.words) if self.real is None else self.real
-        return real.int().argmax(1)
+    padding: int | None = None
 
 
 def rolled(values: Tensor, shifts: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from salcheck.data.text import WORDS, by_word
 
 PICTURE_SIDE = 128
 PICTURE_LENGTH = 1024
+CANCELLED = 2e-5
 
 
 def numbers(returned: Any, device: torch.device) -> Tensor:
@@ -51,8 +52,19 @@ def view_of(attributions: Tensor, view: str, samples: Samples, channel_axis: int
     else:
         values = values.squeeze(channel_axis)
     if WORDS in samples.extras:
-        values = by_word(values, samples.extras[WORDS])
+        words = samples.extras[WORDS]
+        values = by_word(_without_rounding(values, attributions, words >= 0), words)
     return values if samples.valid is None else values.where(samples.valid, 0)
+
+
+def _without_rounding(sums: Tensor, attributions: Tensor, counts: Tensor) -> Tensor:
+    """Below a layer norm, a gradient sums to 0 over the width. What rounding leaves of that sum
+    changes with any weight, and would pass for a sensitive map.
+    """
+    left, sizes = (
+        each.where(counts, 0).amax(1) for each in (sums.abs(), attributions.abs().sum(2))
+    )
+    return sums.masked_fill((left < CANCELLED * sizes)[:, None] & sizes.isfinite()[:, None], 0)
 
 
 def shrunk(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The samples that a suite's [data] table describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from salcheck.data.columns import Indices, Labels, check_spelling
+from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.arrays import as_array, open_array
 from salcheck.inputs.classes import class_indices, own_class_indices
@@ -29,6 +31,7 @@ from salcheck.inputs.rows import LazyRows, held_or_streamed
 from salcheck.inputs.selection import in_split, split_names, spread
 from salcheck.inputs.sheets import Sheet
 from salcheck.inputs.sources import Items, Source, open_source
+from salcheck.inputs.text_samples import reader_for, text_inputs, text_masks
 
 __all__ = ["DataTable", "LoadedData", "groups_by_split", "load_data"]
 
@@ -38,20 +41,22 @@ class LoadedData:
     """The chosen samples, in the order of their source. `ids` are their rows in it.
 
     `total` counts the source's samples, and `pool` has the rows that `limit` chose from.
+    `read` makes data of them; for texts, by the model's tokenizer.
     """
 
-    inputs: Tensor | LazyRows
+    inputs: Tensor | LazyRows | list[Any]
     ids: Indices
     extra_inputs: dict[str, Tensor]
     feature_names: list[str] | None
     labels: Labels | None = None
     groups: NDArray[np.str_] | None = None
-    masks: Tensor | LazyRows | None = None
-    valid: Tensor | LazyRows | None = None
+    masks: Tensor | LazyRows | list[Any] | None = None
+    valid: Tensor | LazyRows | list[Any] | None = None
     names: list[str] | None = None
     class_names: list[str] | None = None
     total: int = 0
     pool: Indices | None = None
+    read: Callable[..., Data] = Data.of
 
 
 def load_data(
@@ -96,9 +101,12 @@ def load_data(
     data.total, data.pool = metadata.count, of_split
     data.groups = groups.values[rows].astype(str) if groups else None
     data.names, data.class_names = source.called(rows) if source.names else None, classes
-    shape = tuple(data.inputs[0].shape)
-    data.masks = load_masks("masks", table, metadata, rows, read, shape)
-    data.valid = load_masks("valid", table, metadata, rows, read, shape)
+    data.masks, data.valid = (
+        load_masks(key, table, metadata, rows, read, tuple(data.inputs[0].shape))
+        if read
+        else text_masks(key, table, metadata, rows)
+        for key in ("masks", "valid")
+    )
     with located("data.labels"):
         own = labels.at(rows) if labels else _labels_of_items(source, rows)
         if own and (numeric or are_numbers(own, task, classes, outputs)):
@@ -192,10 +200,19 @@ def _read_inputs(
     model: LoadedModel | None,
     features_of: DataTable | None,
     explained: str | None,
-) -> tuple[LoadedData, ArrayReader | PictureReader, int | None]:
-    """The inputs of these rows, their reader, and the number of outputs for one of them."""
+) -> tuple[LoadedData, ArrayReader | PictureReader | None, int | None]:
+    """The inputs of these rows, their reader unless they are texts, and the number of outputs."""
     extra_inputs = _extra_inputs(table, metadata, rows)
     probe = BlankRuns(model.model if model else None, extra_inputs, explained)
+    if model and (found := text_inputs(table, metadata.source, rows, model, probe)) is not None:
+        data = LoadedData(found, rows, extra_inputs, None, read=reader_for(model, table))
+        first = data.read(found[:1], extra_inputs={k: v[:1] for k, v in extra_inputs.items()})
+        extras = {name: each.read(np.arange(1)) for name, each in first.extras.items()}
+        probe = BlankRuns(model.model, extras, explained, first.inputs.read(np.arange(1)))
+        ids = (
+            None if isinstance(found, list) else ArrayReader(found.numpy(), "channels_first", table)
+        )
+        return data, ids, probe.output_count(first.inputs.shape)
     with located("data.factory" if table.factory else "data.inputs"):
         samples, feature_names = _samples(metadata.source, table, rows)
         read = input_reader(samples, rows, table, model, probe)
@@ -223,7 +240,7 @@ def _samples(source: Source, table: DataTable, rows: Indices) -> tuple[Samples, 
 
 def _feature_names(table: DataTable, base: Path) -> list[str] | None:
     """Found without choosing or converting a sample, since a plan may have sealed them."""
-    if table.header is False:
+    if table.header is False or table.text:
         return None
     source = open_source(table, base)
     if isinstance(source.inputs, Sheet):

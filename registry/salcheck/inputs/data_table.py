@@ -77,6 +77,10 @@ class DataTable(Table):
     mean: Annotated[list[float], BeforeValidator(listed)] | None = None
     std: Annotated[list[PositiveFloat], BeforeValidator(listed)] | None = None
 
+    text: Name | None = None
+    text_pair: Name | None = None
+    max_tokens: Count | None = None
+
     features: Names | None = None
     ignore: Names | None = None
     header: bool | None = None
@@ -92,6 +96,8 @@ class DataTable(Table):
             )
         if self.arguments and not self.factory:
             raise ValueError("`arguments` are passed to a `factory`, and there is none.")
+        if self.text_pair and not self.text:
+            raise ValueError("`text_pair` is the second text of a pair. Name the first as `text`.")
         if self.scale and self.scale < 1:
             raise ValueError(
                 f"values are divided by `scale`: write {1 / self.scale:.4g}, not {self.scale:g}."
@@ -104,6 +110,10 @@ class DataTable(Table):
     @property
     def label_names(self) -> list[str]:
         return listed(self.labels) if self.labels else []
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [name for name in (self.text, self.text_pair) if name]
 
     def given(self, *keys: str) -> list[str]:
         """Those of these keys that are set."""

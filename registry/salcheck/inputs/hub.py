@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from salcheck.errors import SalcheckError, describe
-from salcheck.inputs.paths import find
+from salcheck.inputs.paths import decoding, find
 from salcheck.inputs.picture_pipeline import Preprocessing, with_channels
 
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ _AUTO_CLASSES = {
     "classification": "AutoModelForImageClassification",
     "detection": "AutoModelForObjectDetection",
     "segmentation": "AutoModelForSemanticSegmentation",
+    "embedding": "AutoModel",
+}
+_AUTO_CLASSES_FOR_TEXT = {
+    "classification": "AutoModelForSequenceClassification",
+    "generation": "AutoModelForCausalLM",
     "embedding": "AutoModel",
 }
 _TASK_OF_HEAD = {"ObjectDetection": "detection", "SemanticSegmentation": "segmentation"}
@@ -73,6 +78,7 @@ class LoadedModel:
     class_names: list[str] | None = None
     normalize: Preprocessing | None = None
     task: str | None = None
+    tokenizer: Any = None
 
 
 def load_from_hub(
@@ -81,9 +87,7 @@ def load_from_hub(
     """The model, with the head that `task` needs. Without `pretrained`, no weights."""
     if refused := [key for key in arguments if _LOADER_SETTINGS.fullmatch(key)]:
         raise SalcheckError(f"salcheck sets {refused[0]!r} itself. Take it out of `arguments`.")
-    name = re.sub(r"^(hf[-_]hub:|https://huggingface\.co/)", "", name)
-    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (base / name).exists()
-    folder = None if is_name else find(name, base)
+    name, folder = _name_and_folder(name, base)
     if folder and not (folder / "config.json").is_file():
         raise SalcheckError(
             f"{folder} is not a folder with a config.json, as save_pretrained writes it. "
@@ -114,8 +118,33 @@ def load_from_hub(
                 "load it in a function of yours and name that as `factory`."
             ) from error
         cause = describe(error).partition("\n")[0]
-        purpose = f"for task = {task!r}" if task else "as a model for pictures"
+        purpose = f"for task = {task!r}" if task else "as a model for pictures or text"
         raise SalcheckError(f"cannot load {name!r} {purpose}: {cause}") from error
+
+
+def tokenizer_from_hub(name: str, base: Path) -> Any:
+    name, folder = _name_and_folder(name, base)
+    _require("transformers")
+    with decoding(f"{name!r} as a tokenizer", "Check the name and the connection."):
+        tokenizer = _tokenizer(str(folder or name), {})
+    if tokenizer is None:
+        raise SalcheckError(f"{name!r} holds no tokenizer.")
+    return tokenizer
+
+
+def _name_and_folder(name: str, base: Path) -> tuple[str, Path | None]:
+    name = re.sub(r"^(hf[-_]hub:|https://huggingface\.co/)", "", name)
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (base / name).exists()
+    return name, None if is_name else find(name, base)
+
+
+def _tokenizer(source: str, access: Mapping[str, Any]) -> Any:
+    """None if there are no files for one: transformers then makes one that knows no word."""
+    from transformers import AutoTokenizer
+
+    with _quiet_transformers():
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **access)
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
 def _require(package: str) -> None:
@@ -202,8 +231,10 @@ def _from_transformers(
             raise SalcheckError(
                 f"its configuration has no {unknown[0]!r}. The number of classes is `num_labels`."
             )
-        head = task if task in _AUTO_CLASSES else _published_head(config)
-        auto_class = getattr(transformers, _AUTO_CLASSES[head])
+        is_text = _is_for_text(config)
+        auto_classes = _AUTO_CLASSES_FOR_TEXT if is_text else _AUTO_CLASSES
+        head = task if task in auto_classes else _published_head(config)
+        auto_class = getattr(transformers, auto_classes[head])
         if pretrained:
             model, report = auto_class.from_pretrained(
                 source,
@@ -225,14 +256,19 @@ def _from_transformers(
         else:
             model = auto_class.from_config(config, dtype=torch.float32, **safely)
         loaded = LoadedModel(model)
-        if _has_image_processor(source, access):
+        if is_text:
+            with suppress(ValueError, OSError):  # Then [model] names one, or the inputs are ids.
+                loaded.tokenizer = _tokenizer(source, access)
+        elif _has_image_processor(source, access):
             processor = transformers.AutoImageProcessor.from_pretrained(source, **access, **safely)
             channels = getattr(config, "num_channels", 3)
             sizing = ("do_resize", "do_center_crop", "do_pad")
             unsized = {step: False for step in sizing if getattr(processor, step, None)}
             loaded.preprocess = Preprocess(partial(_pixel_values, processor, {}), channels)
             loaded.normalize = Preprocess(partial(_pixel_values, processor, unsized), channels)
-    if head != "embedding":
+    if head == "generation":
+        loaded.task = head
+    elif head != "embedding":
         names = [config.id2label.get(index, f"LABEL_{index}") for index in range(config.num_labels)]
         loaded.class_names = None if all(name.startswith("LABEL_") for name in names) else names
         loaded.task = (
@@ -241,9 +277,21 @@ def _from_transformers(
     return loaded
 
 
+def _is_for_text(config: Any) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    texts = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    pictures = auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    return config.model_type in {*texts, *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES} - {*pictures}
+
+
 def _published_head(config: Any) -> str:
     """From the name of the saved class, such as DetrForObjectDetection."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     saved_as = (config.architectures or [""])[0]
+    if saved_as in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return "generation"
     return _TASK_OF_HEAD.get(saved_as.rpartition("For")[2], "classification")
 
 

@@ -1,5 +1,6 @@
 """The [model] table of a suite, and the model that it describes."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from salcheck.errors import SalcheckError, located
 from salcheck.inputs.checkpoints import fit_state_dict, read_checkpoint, read_weights, state_dicts
 from salcheck.inputs.factories import call_factory
-from salcheck.inputs.hub import LoadedModel, load_from_hub, under_current_names
+from salcheck.inputs.hub import LoadedModel, load_from_hub, tokenizer_from_hub, under_current_names
 from salcheck.inputs.paths import find_entry
 from salcheck.schema import Table, listed
 
@@ -24,6 +25,7 @@ class ModelTable(Table):
     none: Annotated[list[str], BeforeValidator(listed)] = []
     weights: str | None = None
     hub: str | None = None
+    tokenizer: str | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -53,11 +55,25 @@ def load_model(table: ModelTable, base: Path, task: str | None = None) -> Loaded
                     f"{table.factory} returned a {type(model).__name__}, not a torch.nn.Module."
                 )
         loaded = LoadedModel(model)
+    if table.tokenizer:
+        with located("model.tokenizer"):
+            loaded.tokenizer = _tokenizer(table.tokenizer, base)
     if file:
         with located("model.weights"):
             loaded.model.load_state_dict(_weights(file, entry, loaded.model))
     loaded.model.eval()
     return loaded
+
+
+def _tokenizer(reference: str, base: Path) -> Any:
+    if not re.fullmatch(r"(.*\.py|[\w.]+):[\w.]+", reference):
+        return tokenizer_from_hub(reference, base)
+    tokenizer = call_factory(reference, {}, base)
+    if not hasattr(tokenizer, "all_special_ids"):
+        raise SalcheckError(
+            f"{reference} returned a {type(tokenizer).__name__}, not a tokenizer of transformers."
+        )
+    return tokenizer
 
 
 def _weights(file: Path, entry: str | None, model: nn.Module) -> dict[str, Tensor]:

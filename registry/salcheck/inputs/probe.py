@@ -14,11 +14,15 @@ _BATCH = 2
 
 @dataclass
 class BlankRuns:
-    """Runs a model on blank inputs. Without a model, nothing is accepted."""
+    """Runs a model on blank inputs. Without a model, nothing is accepted.
+
+    With `tokens`, the ids of one sample, it is run on those instead.
+    """
 
     model: nn.Module | None
     extra_inputs: Mapping[str, Tensor]
     explained: str | None = None
+    tokens: Tensor | None = None
     _outputs: dict[tuple[int, ...], object] = field(default_factory=dict)
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
@@ -44,6 +48,8 @@ class BlankRuns:
         try:
             with torch.no_grad(), state_kept(model.eval()):
                 blank = like.new_zeros(_BATCH, *shape)
+                if self.tokens is not None:
+                    blank = self.tokens[[0] * _BATCH].to(like.device)
                 if self.explained:
                     output = model(**{self.explained: blank}, **extra)
                 else:

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 SHEET_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*SHEET_SUFFIXES, ".xlsx", ".parquet")
 # The comma comes last: in a tie, it is the decimal mark.
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 _SAMPLED_LINES = 200
-_OTHER_ENCODING = (
+OTHER_ENCODING = (
     'Save it again as UTF-8, or name its encoding in [data]: encoding = "cp1252" for the plain CSV '
     'of a Western Excel, "utf-16" for its Unicode Text.'
 )
@@ -92,7 +92,7 @@ def as_sheet(columns: Any, origin: str) -> Sheet:
     import pandas as pd
 
     frame = pd.DataFrame(columns).rename(columns=str)
-    return _with_distinct_names(Sheet(frame.set_axis(range(1, len(frame) + 1)), origin))
+    return with_distinct_names(Sheet(frame.set_axis(range(1, len(frame) + 1)), origin))
 
 
 def _read_parquet(path: Path) -> Sheet:
@@ -144,10 +144,10 @@ def _read_csv(
 
     start, codec = 0, "utf-8-sig" if encoding == "utf-8" else encoding
     try:
-        with reading(path, _OTHER_ENCODING, encoding):
+        with reading(path, OTHER_ENCODING, encoding):
             with path.open(encoding=codec) as file:
                 lines = list(islice(file, _SAMPLED_LINES))
-            separator = max(_SEPARATORS, key=lambda each: _evenness(_split(lines, each)))
+            separator = max(SEPARATORS, key=lambda each: _evenness(_split(lines, each)))
             rows = _split(lines, separator)
             start, names = _find_header(rows, header, path.name)
             # Only with commas between the cells is it certain that 1.234 is not 1234.
@@ -233,10 +233,10 @@ def _without_padding(sheet: Sheet, names: list[str]) -> Sheet:
     first = frame.iloc[:, 0]
     if fold(first.iloc[-1]) in ("total", "totals", "sum") and first.eq(first.iloc[-1]).sum() == 1:
         raise SalcheckError(f"{sheet.place(-1)} is a row of totals, not a sample. Remove it.")
-    return _with_distinct_names(sheet)
+    return with_distinct_names(sheet)
 
 
-def _with_distinct_names(sheet: Sheet) -> Sheet:
+def with_distinct_names(sheet: Sheet) -> Sheet:
     if twice := [name for name, count in Counter(sheet.columns).items() if count > 1]:
         raise SalcheckError(f"{sheet.origin} has two columns named {twice[0]!r}. Rename one.")
     return sheet

@@ -20,7 +20,8 @@ from salcheck.inputs.features import is_bookkeeping
 from salcheck.inputs.folders import Folder, Pictures, Volumes, open_folder
 from salcheck.inputs.names import fold
 from salcheck.inputs.paths import find_entry
-from salcheck.inputs.sheets import TABLE_SUFFIXES, Sheet, as_sheet, read_sheet
+from salcheck.inputs.sheets import SHEET_SUFFIXES, TABLE_SUFFIXES, Sheet, as_sheet, read_sheet
+from salcheck.inputs.text_files import JSON_SUFFIXES, read_texts
 from salcheck.inputs.volumes import is_volume
 
 __all__ = ["Folder", "Items", "Source", "open_source"]
@@ -84,6 +85,12 @@ def open_source(table: DataTable, base: Path) -> Source:
             return _from_folder(path, table, base)
         if is_volume(path.name):
             return Source(Volumes(path.parent, [path.name]), names=[path.name])
+        if table.text and path.suffix.lower() in (*SHEET_SUFFIXES, *JSON_SUFFIXES):
+            return Source(read_texts(path, table.encoding, table.text_columns))
+        if path.suffix.lower() in JSON_SUFFIXES:
+            raise SalcheckError(
+                f'{path.name} is read only for texts. Name their key: text = "...".'
+            )
         if path.suffix.lower() in TABLE_SUFFIXES:
             is_text = partial(is_bookkeeping, table=table)
             return Source(read_sheet(path, table.encoding, entry, table.header, is_text))

@@ -127,6 +127,7 @@ def _encoded(texts: list[tuple[str, ...]], tokenizer: Any, limit: int) -> list[d
         columns = {"attention_mask": [1] * len(words), **found}
         encoded.append(
             {"columns": columns, "words": words, "pieces": pieces, "spans": spans, "cut": is_cut}
+            | {"size": len(" ".join(parts))}
         )
     return encoded
 
@@ -186,6 +187,11 @@ def _over_tokens(
             row[real[sample]] = values
         elif not len(values) or (values.shape[1:] == (2,) and (values[:, 0] < values[:, 1]).all()):
             starts, stops = values.view(-1, 2).T
+            if (starts >= each["size"]).any():
+                raise SalcheckError(
+                    f"{name}: sample {sample} has a span that begins after its text, which has"
+                    f" {each['size']} characters."
+                )
             row[real[sample]] = ((spans[:, :1] < stops) & (starts < spans[:, 1:])).any(1).float()
         else:
             raise SalcheckError(

@@ -43,7 +43,7 @@ class Calls:
             return _scores(returned, len(samples))
         with torch.enable_grad():
             returned = self._watched(lambda watch: function(Watched(batch, watch)), seed)
-        return _attributions(returned, case.inputs[samples], batch.channel_axis)
+        return _attributions(returned, case.samples.inputs[samples], batch.channel_axis)
 
     def compare(self, a: Tensor, b: Tensor, seed: int = 0) -> Tensor:
         metric = self.plugin.bound

@@ -51,7 +51,7 @@ def examine(
             return findings
         findings, misfits = Findings(f"The {plugin.kind} {plugin.label!r}"), []
         checks = {"randomization": check_stages, "task": check_task}.get(kind, check_results)
-        usual = task_cases() if kind == "task" else small_cases(findings.tried)
+        usual = task_cases(findings.tried) if kind == "task" else small_cases(findings.tried)
         for case in [own_case(model, inputs, examined=kind != "task")] if own else usual:
             try:
                 for fault in checks(plugin, case, findings.notes):

@@ -44,6 +44,7 @@ def check_suite(name: str | Path) -> Findings:
 
 def _check_plugins(file: SuiteFile) -> None:
     given = {key: getattr(file.keys, key) for key in (*Settings.model_fields, *DEFAULT_PLUGINS)}
+    del given["words"]  # It is checked against the samples.
     build_experiment(
         None, Data.of(torch.zeros(1, 1)), None, None, file.base, task=file.keys.task, **given
     )
@@ -51,6 +52,8 @@ def _check_plugins(file: SuiteFile) -> None:
 
 def _check_sources(file: SuiteFile) -> None:
     tables = file.keys.model_dump(include={"model", "data", "training"}, exclude_none=True)
+    if file.keys.data.text:  # These are then columns.
+        tables["data"] = {k: v for k, v in tables["data"].items() if k not in ("masks", "valid")}
     for table, keys in tables.items():
         for key, value in keys.items():
             with located(f"{table}.{key}"):

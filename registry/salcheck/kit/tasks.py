@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from salcheck.data.dataset import Data
 from salcheck.engine.setup import Setup
 from salcheck.errors import NotApplicable, SalcheckError
-from salcheck.experiment import Experiment
 from salcheck.kit.calls import blamed, sent
 from salcheck.kit.cases import SAMPLES, Case
 from salcheck.kit.faults import Fault
@@ -18,7 +16,7 @@ from salcheck.registry.plugin import Plugin
 
 def check_task(plugin: Plugin, case: Case, notes: set[str]) -> Iterator[Fault]:
     """A task that does not fit a model's output declines that case."""
-    bare = Experiment.without_plugins(case.model, Data.of(case.inputs), device="cpu", batch_size=1)
+    bare = case.experiment(batch_size=1)
     try:
         alone = Setup(replace(bare, task=plugin))
     except SalcheckError as error:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from salcheck.errors import SalcheckError, suggest
-from salcheck.experiment import DEFAULT_PLUGINS, Experiment, Plugins
+from salcheck.experiment import DEFAULT_PLUGINS, FOR_TEXT, Experiment, Plugins
 from salcheck.inputs.plan_tables import Rule
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.pipeline import preview
@@ -20,9 +20,10 @@ _CELL = ("explainer", "view", "randomization", "stage", "metric", "measure")
 def plugins_of(file: SuiteFile) -> dict[str, list[Plugin]]:
     resolver = Resolver(file.base)
     given = {key: getattr(file.keys, key) for key in DEFAULT_PLUGINS}
+    usual = DEFAULT_PLUGINS | (FOR_TEXT if file.keys.data.text else {})
     tasks = {"tasks": [resolver.one("task", file.keys.task)]} if file.keys.task else {}
     return tasks | {
-        key: resolver.many(key[:-1], DEFAULT_PLUGINS[key] if specs is None else specs)
+        key: resolver.many(key[:-1], usual[key] if specs is None else specs)
         for key, specs in given.items()
     }
 

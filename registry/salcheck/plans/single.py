@@ -36,7 +36,7 @@ def run_planned(file: SuiteFile, executor: Executor | None) -> Result:
     arguments = file.out, file.keys.overwrite, executor, file.keys.progress
     meter, lock = Meter(file.keys.plan.budget), read_lock(lock_path(file))
     checked, suite = check_plan(file), file.suite()
-    check_cell(suite, checked.rule)
+    _check_run(file, suite, checked.rule)
     taken = snapshot(checked)
     deviations = (
         lock.deviations(checked, taken, trainer_of_suite(file), unsealed=True) if lock else []
@@ -64,7 +64,17 @@ def run_planned(file: SuiteFile, executor: Executor | None) -> Result:
 
 def check_planned(file: SuiteFile, experiment: Experiment) -> None:
     """Refuse a plan that the run would refuse."""
-    check_cell(experiment, check_plan(file).rule)
+    _check_run(file, experiment, check_plan(file).rule)
+
+
+def _check_run(file: SuiteFile, experiment: Experiment, rule: Rule) -> None:
+    keys = file.keys
+    if experiment.data.text and not keys.data.text and None in (keys.explainers, keys.metrics):
+        raise SalcheckError(
+            "plan: text has its own default explainers and metrics, and the plan cannot tell that"
+            " these samples are text before it reads them. Name `explainers` and `metrics`."
+        )
+    check_cell(experiment, rule)
 
 
 def _earlier_work(folder: Path) -> list[datetime]:

@@ -14,6 +14,7 @@ from salcheck.experiment import DEFAULT_PLUGINS
 from salcheck.importing import import_object
 from salcheck.inputs.paths import find_entry
 from salcheck.inputs.suite_file import SuiteFile, data_of
+from salcheck.inputs.text_samples import reader_for
 from salcheck.plans import first_format
 from salcheck.plans.arms import flattened
 from salcheck.plans.checked import CheckedPlan
@@ -93,6 +94,8 @@ def _model_hashes(
     model, training, found = file.keys.model, file.keys.training, {}
     if trained or model.weights or model.hub:
         found[f"the weights of the {name}"] = digest(file.model.model.state_dict(), other=code_of)
+    if (model.hub or model.tokenizer) and (tokenizer := file.model.tokenizer) is not None:
+        found[f"the vocabulary of the {name}"] = hash_of(tokenizer.get_vocab())
     for key, reference in (
         ("model.factory", model.factory),
         ("training.fit", training and training.fit),
@@ -119,7 +122,8 @@ def _data(checked: CheckedPlan) -> dict[str, str]:
         own = [Path(path)] if is_own(module) and (path := file_of(module)) else []
         found[f"the code of {reference}"] = files_hash(own)
     if file.keys.training and (given := file.training()).inputs is not None:
-        data = Data.of(given.inputs, given.labels, given.groups, None, given.extra_inputs)
+        read = reader_for(file.model, file.keys.data)
+        data = read(given.inputs, given.labels, given.groups, None, given.extra_inputs)
         found["the training samples"] = _samples_hash(data)
     return found
 

@@ -9,6 +9,7 @@ from salcheck.data.dataset import Data
 from salcheck.engine.setup import Setup
 from salcheck.experiment import Experiment
 from salcheck.inputs.suite_file import SuiteFile
+from salcheck.inputs.text_samples import reader_for
 from salcheck.model.head import Head
 from salcheck.recipe import Training
 from salcheck.registry.plugin import Resolver
@@ -40,11 +41,11 @@ def trainer_of_suite(file: SuiteFile) -> Trainers:
     """Only training samples are read."""
     if file.keys.training is None or (given := file.training()).inputs is None:
         return {}
-    data = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
-    setup = plain_setup(file, data)
+    read = reader_for(file.model, file.keys.data)
+    setup = plain_setup(file, read(given.inputs, given.labels, None, None, given.extra_inputs))
     start = setup.maker.draw(setup.maker.everything, "twins")
     fresh = partial(setup.runner.materialize, start)
-    return {"model": repeatable_trial(fresh, setup.runner.head, data, given)}
+    return {"model": repeatable_trial(fresh, setup.runner.head, setup.data, given)}
 
 
 def changed_trainers(then: Trainers, now: Trainers, tolerance: float) -> list[str]:

@@ -43,8 +43,10 @@ class Arm:
             self._train: Data = baseline._train
             self._validation: Data = baseline._validation
         else:
-            self._train = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
             self._validation = load_samples(file, limit=None)
+            if self._validation.text is not None:
+                raise SalcheckError("data: an ablation cannot train on texts or token ids.")
+            self._train = Data.of(given.inputs, given.labels, None, None, given.extra_inputs)
         if self._train.labels is None:
             raise SalcheckError("data.labels: training needs them, and there are none.")
         self._labels = self._train.labels

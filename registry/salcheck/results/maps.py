@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from salcheck.data.text import rolled
 from salcheck.engine.kept import read_map_file
 from salcheck.errors import SalcheckError, suggest
 from salcheck.values import MAP_FILES, TRAINED, Computed
@@ -46,8 +47,8 @@ def chosen_files(files: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
     return files
 
 
-def read_maps(files: pd.DataFrame, folder: Path, rows: Any) -> Tensor:
-    """Only the files that hold these rows are read."""
+def read_maps(files: pd.DataFrame, folder: Path, rows: Any, shifts: list[int] | None) -> Tensor:
+    """Only the files that hold these rows are read. `shifts` put left padding back."""
     count = int(files["stop"].max())
     try:
         rows = np.atleast_1d(np.arange(count)[slice(None) if rows is None else rows])
@@ -67,4 +68,4 @@ def read_maps(files: pd.DataFrame, folder: Path, rows: Any) -> Tensor:
             maps = found.new_empty(len(rows), *found.shape[1:]) if maps is None else maps
             maps[torch.from_numpy(here)], left = found.to(maps), left & ~here
     assert maps is not None and not left.any()
-    return maps
+    return maps if shifts is None else rolled(maps, torch.tensor(shifts)[rows])

@@ -40,7 +40,9 @@ class Result(RunTables):
 
         where = {"randomization": randomization, "stage": stage, "repeat": repeat}
         files = chosen_files(self.map_files, explainer=explainer, view=view, **where)
-        return read_maps(files, self.maps_folder, rows)
+        return read_maps(
+            files, self.maps_folder, rows, self.run["data"].get("text", {}).get("shifts")
+        )
 
     def matrix(self, values: str = "retained", by_stage: bool = False) -> pd.DataFrame:
         """Explainers down; randomizations and metrics across, each at its worst stage.

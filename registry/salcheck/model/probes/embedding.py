@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from salcheck.data.columns import Indices
 from salcheck.data.dataset import Data
 from salcheck.data.samples import Samples
 from salcheck.data.text import REAL
@@ -16,6 +17,8 @@ from salcheck.model.entry import Entry
 from salcheck.model.probes.observation import model_blamed
 from salcheck.model.trace import tensors_in
 from salcheck.seeding import seeded
+
+TRIED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,12 @@ def examine_text(model: nn.Module, data: Data, argument: str | None) -> tuple[En
     _check_range(every, size)
     padding = None if config is None else _prepared(config, data, size)
     entry = Entry(argument, "", padding=padding, specials=data.text.specials)
-    leading, longest = data.text.leading_padding(), int(data.text.words.amax(1).argmax())
-    if leading.any() and (config is not None or _is_same_on_the_right(model, entry, data)):
-        data = data.padded_on_the_right()
+    longest = int(data.text.words.amax(1).argmax())
+    own = (table.padding_idx for table in tables.values() if table.padding_idx is not None)
+    moved = data.padded_on_the_right(entry.specials.get("padding", next(own, padding)))
+    is_masked = config is not None and data.text.real is not None
+    if len(rows := _moved_rows(moved)) and (is_masked or _agree(model, entry, rows, data, moved)):
+        data = moved
     sample = data.read(np.array([longest]))
     changed, place = _with_another_token(sample, every, tables)
     first, second = (_watched(model, entry, tables, each) for each in (sample, changed))
@@ -91,13 +97,18 @@ def _prepared(config: Any, data: Data, vocabulary: int) -> int | None:
     return padding
 
 
-def _is_same_on_the_right(model: nn.Module, entry: Entry, data: Data) -> bool:
-    assert data.text is not None
-    row = np.array([int(data.text.leading_padding().argmax())])
+def _moved_rows(moved: Data) -> Indices:
+    """A few of the samples that had padding on the left, those with the most first."""
+    assert moved.text is not None and moved.text.shifts is not None
+    shifts, rows = moved.text.shifts.sort(descending=True, stable=True)
+    return rows[shifts > 0][:TRIED_SAMPLES].numpy()
+
+
+def _agree(model: nn.Module, entry: Entry, rows: Indices, *sides: Data) -> bool:
+    """Whether the model's output is the same with the padding on either side."""
     with suppress(SalcheckError):
-        sides = (each.read(row) for each in (data, data.padded_on_the_right()))
-        left, right = (_watched(model, entry, {}, sample).output for sample in sides)
-        return "attention_mask" in data.extras and torch.allclose(left, right, 1e-5, 1e-6)
+        left, right = (_watched(model, entry, {}, each.read(rows)).output for each in sides)
+        return bool(left.numel()) and torch.allclose(left, right, 1e-5, 1e-6)
     return False
 
 
