@@ -135,19 +135,19 @@ def _normalized(values):
 
 
 def _top(values):
-    k = round(values.size / 10)
+    k = max(1, round(values.size / 10))
     cut = np.partition(values, -k)[-k]
     above, tied = values > cut, values == cut
     share = (k - above.sum()) / tied.sum() if cut > values.min() else 0
     return above + np.float32(share) * tied
 
 
-def _score(metric, first, second):
+def score(metric, first, second):
     pairs = zip(first, second, strict=True)
     return [metric(a, b) if np.ptp(a) and np.ptp(b) else np.nan for a, b in pairs]
 
 
-def _redraw(model, root, repeat):
+def redraw(model, root, repeat):
     if not root:
         torch.default_generator.manual_seed(derive(0, "draw", repeat, root))
         for token in model.parameters(recurse=False):
@@ -169,11 +169,11 @@ def careful_loop(workload, rows):
         model.load_state_dict(workload.model.state_dict())
         for stage, roots in workload.stages.items():
             for root in roots:
-                _redraw(model, root, repeat)
+                redraw(model, root, repeat)
             for explainer, maps in explain.all(*data).items():
                 for name, metric in METRICS.items():
                     key = explainer, stage, name, repeat
-                    values[key] = _score(metric, trained[explainer], maps)
+                    values[key] = score(metric, trained[explainer], maps)
     return values
 
 
@@ -193,7 +193,7 @@ def quantus_mprt(workload, rows):
 
             def similarity(a, b, name=name, metric=metric, **options):
                 if name != "spearman":
-                    return np.array(_score(metric, a.reshape(-1, *shape), b.reshape(-1, *shape)))
+                    return np.array(score(metric, a.reshape(-1, *shape), b.reshape(-1, *shape)))
                 # Its own batched Spearman is the faster one, but can raise on a constant map.
                 values, varied = np.full(len(a), np.nan), (np.ptp(a, 1) > 0) & (np.ptp(b, 1) > 0)
                 if varied.any():

@@ -180,3 +180,17 @@ def test_the_kit_finds_a_text_plugin_that_depends_on_its_batch():
 
     with pytest.raises(AssertionError, match=r"\[batch\], on text"):
         salcheck.check("control", centred)
+
+
+def test_generation_gives_the_probability_of_the_next_token_and_can_explain_another():
+    model, tokenizer = words.model("gpt2_lm"), words.tokenizer(decoder=True)
+    ids = tokenizer(TEXTS[0], return_tensors="pt")["input_ids"]
+    hidden = ids.index_fill(1, torch.tensor([1]), tokenizer.unk_token_id)
+    both = model(torch.cat([ids, hidden])).logits[:, -1].softmax(1)
+    measure = {"name": "deletion", "fractions": [0.3], "summary": "drop"}
+    maps = torch.eye(9)[[1, 1]]
+    found = salcheck.evaluate(measure, maps, model, TEXTS[:2], tokenizer=tokenizer)
+    assert_close(found[0], (both[0] - both[1])[both[0].argmax()])
+    settings = QUICK | {"explainers": ["input_x_gradient"], "randomizations": ["random_class"]}
+    result = salcheck.run(model, TEXTS[:2], tokenizer=tokenizer, **settings)
+    assert result.problems.empty and result.pairs.query("metric == 'pearson'")["value"].max() < 1

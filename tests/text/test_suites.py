@@ -122,7 +122,7 @@ def test_a_plan_retrains_on_texts_and_notices_a_changed_one(tmp_path):
         ("a.csv", "review\na film", "", "has no column 'text'"),
         ("a.csv", "text\nlong, dull", "", "line 2 has a value in column 2"),
         ("a.tsv", 'text\tn\n"a film\t1\ndull\t0', "", "line 2 is not regular CSV"),
-        ("a.csv", 'text,m\na film,"[2, 6]"', 'masks = "m"', "line 2 has '[2, 6]'. Expected spans"),
+        ("a.csv", 'text,m\na film,"[2, 6]"', 'masks = "m"', "line 2 has [2, 6]. Expected spans"),
         ("a.csv", 'text,m\na film,"[[7, 9]]"', 'masks = "m"', "span that begins after its text"),
         ("a.csv", "text\na film", "mean = 0.5", "data.mean: it does not apply to text"),
     ],

@@ -11,7 +11,7 @@ from salcheck import Batch, explainer
 from salcheck_plugins.explainers.budget import coarse_units, samples_for
 from salcheck_plugins.limits import Draws
 from salcheck_plugins.removal.fills import Fill, baseline_for, like_inputs, or_usual
-from salcheck_plugins.removal.units import Patch
+from salcheck_plugins.removal.units import Patch, Units
 
 TREND_DEGREE = 3
 
@@ -27,13 +27,16 @@ def rise(
 ) -> Tensor:
     """RISE: how far the score is above its mean under the random masks that show a position."""
     fills = baseline_for(batch, or_usual(batch, baseline)).split(1)
-    units, kind = coarse_units(batch, patch), WordMasks if batch.is_text else Masks
-    each = zip(batch.split(1), units.labels, fills, strict=True)
-    maps = torch.stack(
-        [_map(one, kind(labels, samples, keep, *one.seeds), fill) for one, labels, fill in each]
-    )
-    # A word's value is shared out among its tokens, since those are summed.
-    return maps / units.spread(units.areas()).clamp(min=1).to(maps) if batch.is_text else maps
+    units, maps = coarse_units(batch, patch), []
+    for one, labels, fill in zip(batch.split(1), units.labels, fills, strict=True):
+        if batch.is_text:  # Its words are flipped like a table's features.
+            words = Units(labels[None], units.key)
+            masks = Masks(torch.arange(int(words.counts)).to(labels), samples, keep, *one.seeds)
+            values = _map(one, masks, fill, words)
+            maps.append(words.spread(values / words.areas().to(values))[0])
+        else:
+            maps.append(_map(one, Masks(labels, samples, keep, *one.seeds), fill))
+    return torch.stack(maps)
 
 
 class Masks:
@@ -66,17 +69,6 @@ class Masks:
             yield masks * self._valid
 
 
-class WordMasks(Masks):
-    """A coin flip for each word of a text, which is kept or taken out whole."""
-
-    def __init__(self, labels: Tensor, samples: int | None, keep: float, seed: int) -> None:
-        super().__init__(torch.arange(int(labels.max()) + 1).to(labels), samples, keep, seed)
-        self._labels = labels
-
-    def pieces(self, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
-        return (m[:, self._labels] * (self._labels >= 0) for m in super().pieces(rows, dtype))
-
-
 def _enlarger(lines: Tensor, side: int, size: int) -> Tensor:
     """`[shifts, flips, size]`: linear interpolation along one axis, over its valid `lines`."""
     steps = torch.searchsorted(lines, torch.arange(size)).clamp(max=len(lines) - 1)
@@ -86,13 +78,15 @@ def _enlarger(lines: Tensor, side: int, size: int) -> Tensor:
 
 
 @torch.no_grad()
-def _map(sample: Batch, masks: Masks, fill: Tensor) -> Tensor:
+def _map(sample: Batch, masks: Masks, fill: Tensor, words: Units | None = None) -> Tensor:
     inputs, rows = sample.inputs, sample.max_rows
     dtype = torch.promote_types(inputs.dtype, torch.float32)
-    answers = [
-        (sample.score(fill.lerp(inputs, like_inputs(sample, m).to(inputs))), m.flatten(1).sum(1))
-        for m in masks.pieces(rows, dtype)
-    ]
+
+    def score(shown: Tensor) -> Tensor:
+        shown = shown if words is None else words.spread(shown[:, None])[:, 0]
+        return sample.score(fill.lerp(inputs, like_inputs(sample, shown).to(inputs)))
+
+    answers = [(score(m), m.flatten(1).sum(1)) for m in masks.pieces(rows, dtype)]
     scores, shown = (torch.cat(each).cpu().double() for each in zip(*answers, strict=True))
     scores -= scores.mean()
     # Every model responds to how much a mask shows. Left in the scores, that trend would print

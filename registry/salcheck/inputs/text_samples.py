@@ -66,7 +66,7 @@ def _spans(cell: Any, place: str) -> list[list[int]]:
         spans = [list(span) for span in ([] if cell is None or cell is np.nan else cell)]
         if all(int(start) == start and 0 <= start < stop for start, stop in spans):
             return spans
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         pass
     raise SalcheckError(
         f"{place} has {cell!r:.60}. Expected spans of characters, each from its start to before"
@@ -87,7 +87,9 @@ def _texts(table: DataTable, source: Source, rows: Indices, model: LoadedModel) 
                 for row in rows:
                     _check(column.iloc[row], model, f"{inputs.place(row)}: {column.name!r}")
         return list(zip(*(column.iloc[rows] for column in columns), strict=True))
-    if isinstance(inputs, Sheet) and model.tokenizer is not None:
+    if model.tokenizer is None:
+        return None
+    if isinstance(inputs, Sheet):
         raise SalcheckError(
             f"data.text: name the column of {inputs.origin} that holds the texts. It has"
             f" {', '.join(inputs.columns[:20])}."
