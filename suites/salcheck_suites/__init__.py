@@ -36,5 +36,5 @@ def sentiment() -> Path:
 
 
 def tabular() -> Path:
-    """A small network on a table of features."""
+    """A small MLP on scikit-learn's breast cancer table."""
     return HERE / "tabular.toml"

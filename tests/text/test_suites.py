@@ -14,6 +14,7 @@ from salcheck import SalcheckError
 from salcheck.inputs.suite_file import SuiteFile
 from salcheck.plans.checked import check_plan
 from salcheck.plans.snapshot import snapshot
+from salcheck.plans.training import Arm
 from words import TEXTS
 
 ODD = ["NA", "007", "=1+1", 'a "fine"\r\nfilm; or, not', "  e\u0301 \U0001f600\u2028 ", "total"]
@@ -131,3 +132,14 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, keys, mess
     (tmp_path / name).write_text(content)
     with pytest.raises(SalcheckError, match=re.escape(message)):
         SuiteFile.find(suite(tmp_path, f'inputs = "{name}"\ntext = "text"\n{keys}')).suite()
+
+
+def test_a_tokenizer_comes_from_a_folder_and_an_ablation_is_refused(tmp_path):
+    words.tokenizer().save_pretrained(tmp_path / "saved")
+    splits = ["train", "validation", "test"] * 2
+    write(tmp_path / "texts.csv", text=TEXTS, label=[0, 0, 0, 1, 1, 1], split=splits)
+    model = BAG.replace("words:tokenizer", "saved")
+    file = SuiteFile.find(suite(tmp_path, f'{IN_CSV}labels = "label"\nsplit = "test"', model))
+    assert file.suite().data.inputs[0].tolist() == words.tokenizer()(TEXTS[2])["input_ids"]
+    with pytest.raises(SalcheckError, match="an ablation cannot train on texts"):
+        Arm(file, None)
