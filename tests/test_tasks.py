@@ -16,7 +16,7 @@ from zoo import Custom, plain_cnn
 PICTURES = zoo.images(6, (3, 16, 16)) * 4 - 2
 REFERENCES = zoo.images(4, (5,), seed=7) - 0.5
 ROWS = torch.arange(6)
-FOR_TEXT = {"embedding_norm", "position"}
+NOT_FOR_CNNS = {"embedding_norm", "position", "attention", "rollout", "gradient_rollout", "legrad"}
 
 
 def segmenter(classes=3):
@@ -127,7 +127,7 @@ def test_every_built_in_plugin_works(task, make, score):
         measures=built_in("measure"), masks=PICTURES[:3, 0] > 0, repeats=1,
         randomizations=["full", "random_class"],
     )  # fmt: skip
-    assert set(result.problems["plugin"]) <= {"region", "random_class", "zennit", *FOR_TEXT}
+    assert set(result.problems["plugin"]) <= {"region", "random_class", "zennit", *NOT_FOR_CNNS}
     assert result.ok
     assert result.measures.query("explainer == 'gradient'")["mean"].notna().all()
 
