@@ -472,7 +472,7 @@ def _call(plugin: Plugin, batch: Batch) -> Tensor:
 def _within_valid_parts(plugin: Plugin, batch: Batch) -> Tensor:
     """A control sees inputs without their padding, so that it finds no edge where that begins."""
     axis, maps = batch.channel_axis, torch.zeros_like(batch._samples.inputs)
-    for part in valid_parts(batch._samples.valid):
+    for part in valid_parts(batch.words >= 0 if batch.is_text else batch._samples.valid):
         own = batch._samples[part.rows.tolist()]
         shaped_like_maps = {name: getattr(own, name) for name in ("masks", "valid", "region")}
         boxed: Any = {name: part.boxed(m) for name, m in shaped_like_maps.items() if m is not None}

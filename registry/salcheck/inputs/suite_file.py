@@ -197,7 +197,7 @@ def _of_chosen(maps: Array, label: str, data: LoadedData) -> RowReader:
 
 
 def data_of(loaded: LoadedData) -> Data:
-    data = Data.of(
+    data = loaded.read(
         loaded.inputs, loaded.labels, loaded.groups, loaded.masks, loaded.extra_inputs, loaded.valid
     )
     data.names = Names(loaded.ids, loaded.names, loaded.class_names, loaded.feature_names)
