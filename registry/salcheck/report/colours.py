@@ -23,6 +23,12 @@ WHITE: Colour = (255, 255, 255)
 PASS_TO_FAIL = [(140, 192, 230), (250, 250, 247), (245, 162, 85)]
 NEUTRAL = [WHITE, (176, 168, 214)]
 AGAINST_TO_FOR = [(5, 48, 97), (67, 147, 195), WHITE, (214, 96, 77), (103, 0, 31)]
+# Without the darkest shades, on which letters could not be read.
+BEHIND_TEXT = [(90, 162, 208), WHITE, (232, 118, 98)]
+TEXT_KEY = (
+    "Red counts for the explained score and blue against it; a magnitude is only red. Each map is"
+    " scaled on its own. Grey tokens count for nothing."
+)
 
 
 def ramp(values: ArrayLike, places: ArrayLike, colours: Sequence[Colour]) -> NDArray[np.uint8]:

@@ -58,7 +58,7 @@ def legend(result: RunTables) -> dict[str, str]:
     controls = result.agreement.loc[result.agreement["kind"] == "control", "other"]
     meanings = {
         "threshold": "a map must stay below it",
-        "chance": "the map against itself, shifted",
+        "chance": "the map against itself, with its positions moved",
     }
     if not controls.empty:
         meanings["control"] = f"the map against {controls.iloc[0]}"

@@ -27,6 +27,14 @@ def imported(run: Run) -> list[str]:
     return [maps["label"] for maps in run["suite"].get("maps", ())]
 
 
+def is_text(run: Run) -> bool:
+    return "text" in run["data"]
+
+
+def stage_names(run: Run, randomization: str) -> list[str]:
+    return [stage["stage"] for stage in run["stages"] if stage["randomization"] == randomization]
+
+
 def headline(run: Run) -> str:
     data = run["data"]
     text = f"{run['model']['class']} ({task_of(run)['label']})"
@@ -44,11 +52,12 @@ def model_and_data(run: Run) -> dict[str, str]:
     model, data = run["model"], run["data"]
     classes = "" if model["classes"] is None else f", {counted(model['classes'], 'class')}"
     shape = " × ".join(map(str, data["shape"]))  # noqa: RUF001
+    size = f"of up to {counted(data['shape'][0], 'token')}" if is_text(run) else f"of shape {shape}"
     return {
         "model": f"{model['class']}, {counted(model['parameters'], 'parameter')}{classes}",
         "task": task_of(run)["label"],
         "explained": model["explained"],
-        "samples": f"{data['samples']:,} of shape {shape}, in {counted(data['groups'], 'group')}",
+        "samples": f"{data['samples']:,} {size}, in {counted(data['groups'], 'group')}",
     }
 
 
@@ -58,6 +67,8 @@ def sample_title(run: Run, sample: int, target: int) -> str:
     title = f"#{sample} {name}" if name else f"#{sample}"
     # Data may name its classes even where a target is something else, such as a reference.
     names = {} if run["model"]["classes"] is None else run["data"]["class_names"]
+    if word == "token" and (token := run["data"]["class_names"].get(str(target))):
+        return f"{title}: token {token!r}"
     return f"{title}: {names.get(str(target), f'{word} {target}')}" if word else title
 
 

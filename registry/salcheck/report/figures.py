@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from salcheck.errors import SalcheckError
-from salcheck.report import colours, curves
+from salcheck.report import colours, curves, facts, passage_figure
 from salcheck.report.cascade import Cascade, all_cascades
 from salcheck.report.findings import CAVEAT, without_verdicts
 from salcheck.report.matrix import Matrix, matrices
@@ -101,7 +102,12 @@ def plot_cascade(
         raise SalcheckError("this result holds no pictures. Run it with `pictures` of 1 or more.")
     cascades = chosen(chosen(all_cascades(result), "randomization", label), "view", view)
     cascade = chosen(cascades, "sample", sample)[0]
-    return _literal(_draw_cascade(cascade, Painter(result.run["data"])))
+    if not facts.is_text(result.run):
+        return _literal(_draw_cascade(cascade, Painter(result.run["data"])))
+    figure = NotebookFigure()
+    figure.set_layout_engine("none")
+    passage_figure.draw(figure, cascade, [*rcParams["font.family"], *_fallbacks()])
+    return _literal(figure)
 
 
 def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
@@ -123,15 +129,18 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
     figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[])
 
+    def head(column: int, y: float, heading: str) -> None:
+        slant: dict[str, Any] = {"rotation": 40} if slanted else {"ha": "center"}
+        at = column * across + width * (0.2 if slanted else 0.5)
+        axes.text(at, y - 0.04, shortened(heading, 20), va="bottom", size=8, **slant)
+
     def tile(image: Image.Image, column: int, y: float, heading: str = "") -> None:
         x, pixels = column * across, np.asarray(image.convert("RGB"))
         extent = x, x + width, y + height, y
         axes.imshow(pixels, extent=extent, origin="upper", aspect="auto", interpolation="none")
         axes.fill_between([x, x + width], y, y + height, fc="none", ec="#c4cad1", lw=0.5)
         if heading:
-            slant: dict[str, Any] = {"rotation": 40} if slanted else {"ha": "center"}
-            at = x + width * (0.2 if slanted else 0.5)
-            axes.text(at, y - 0.04, shortened(heading, 20), va="bottom", size=8, **slant)
+            head(column, y, heading)
         for index, feature in enumerate(features if column == 0 else ()):
             at = y + height * (index + 0.5) / len(features)
             axes.text(-0.04, at, feature, ha="right", va="center", size=7)
@@ -143,19 +152,16 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
         y = 2 * gap + down * (index + 1) - 0.1
         axes.text(-indent, y + height / 2, name, ha="right", va="center", size=9)
         for column, shown in enumerate(row):
-            heading = "" if index else cascade.columns[column]
-            tile(painter.map(shown.image, cascade.view), column, y, heading)
-            if shown.cell:
+            if not index:
+                head(column, y, cascade.columns[column])
+            if shown:
+                tile(painter.map(shown.image, cascade.view), column, y)
+            if shown and shown.cell:
                 at = column * across + width / 2, y + height + 0.03
                 figures = f"{number(shown.retained)} ({number(shown.cell.retained)})"
                 axes.text(*at, figures, ha="center", va="top", size=7)
-    title = f"{cascade.randomization or 'trained'}, {cascade.view} maps of {cascade.title}"
-    note = (
-        f"Numbers: the share retained by {cascade.metric} in this picture (and over all samples)."
-    )
-    note *= bool(cascade.randomization)
-    axes.text(0.1 - left, -0.12, shortened(title, int(12 * (left + right))), size=10)
-    axes.text(0.1 - left, bottom - 0.1, f"{region_note}\n{printable(note)}".strip(), size=7)
+    axes.text(0.1 - left, -0.12, shortened(cascade.heading, int(12 * (left + right))), size=10)
+    axes.text(0.1 - left, bottom - 0.1, f"{region_note}\n{cascade.numbers_note}".strip(), size=7)
     axes.set(xlim=(-left, right), ylim=(bottom, -0.3))
     return figure
 
@@ -181,9 +187,13 @@ def _under(result: RunTables, randomization: str | None) -> Matrix:
     return matrix
 
 
+def _fallbacks() -> list[str]:
+    return [name for name in WIDE_FONTS if name in get_font_names()]
+
+
 def _literal(figure: Figure) -> Figure:
     """No label is read as mathematics or TeX, whatever the user's rcParams say."""
-    fallbacks = [name for name in WIDE_FONTS if name in get_font_names()]
+    fallbacks = _fallbacks()
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)
         if not text.get_text().isascii():

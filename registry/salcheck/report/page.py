@@ -15,6 +15,8 @@ from salcheck.report.tables import RunTables, grouped, records
 
 # All maps together. At four or five bits a pixel, this keeps the page to a few megabytes.
 PIXELS = 5_000_000
+# The same for texts, at some 50 bytes a word, and for a notebook.
+WORDS, NOTEBOOK_WORDS = 100_000, 20_000
 
 
 def render(template_name: str, **context: object) -> str:
@@ -24,13 +26,15 @@ def render(template_name: str, **context: object) -> str:
 
 def as_page(result: RunTables) -> bytes:
     cascades = all_cascades(result)
-    count = sum(len(cascade.rows) * len(cascade.columns) for cascade in cascades)
+    count = sum(cascade.size for cascade in cascades) or 1
+    side = max(16, math.isqrt(PIXELS // count))
     page = render(
         "report.html",
         **_overview(result),
         cells=grouped(records(result.summary), "randomization"),
         cascades=cascades,
-        painter=tiles.Painter(result.run["data"], max(16, math.isqrt(PIXELS // (count or 1)))),
+        painter=None if facts.is_text(result.run) else tiles.Painter(result.run["data"], side),
+        most_words=WORDS // count,
         all_curves=curves.all_curves(result),
         legend=curves.legend(result),
         agreements=grouped(records(result.agreement), "view", "metric"),
@@ -39,8 +43,13 @@ def as_page(result: RunTables) -> bytes:
 
 
 def as_fragment(result: RunTables) -> str:
-    """The findings and matrices for a notebook: no script, and none of the user's inputs."""
-    return render("notebook.html", **_overview(result))
+    """The findings and matrices for a notebook: no script, and no inputs other than texts."""
+    context = _overview(result)
+    main = "", *(matrix.randomization for matrix in context["matrices"][:1])
+    texts = all_cascades(result) if facts.is_text(result.run) else []
+    texts = [cascade for cascade in texts if cascade.randomization in main]
+    most_words = NOTEBOOK_WORDS // (sum(cascade.size for cascade in texts) or 1)
+    return render("notebook.html", **context, cascades=texts, most_words=most_words)
 
 
 def saved_note(result: RunTables) -> str:
@@ -49,16 +58,17 @@ def saved_note(result: RunTables) -> str:
         return "Nothing was saved. Give `out` a folder to get the report."
     lines = [f"Report: {wording.printable(result.folder / 'report.html')}"]
     stored = result.pictures["sample"].nunique()
+    inputs = "texts" if facts.is_text(result.run) else "inputs"
     if (result.pictures["kind"] == "trained").any():
         lines += [
-            f"It embeds {stored} of your inputs, as does pictures.parquet beside it. To leave them"
-            " out of both, set",
+            f"It embeds {stored} of your {inputs}, as does pictures.parquet beside it. To leave"
+            " them out of both, set",
             "`pictures = 0` in the suite; of the page alone, run `salcheck report DIR"
             " --no-pictures`.",
         ]
     else:
         beside = f" pictures.parquet beside it holds {stored}: `pictures = 0` leaves them out."
-        lines.append(f"It embeds none of your inputs.{beside * bool(stored)}")
+        lines.append(f"It embeds none of your {inputs}.{beside * bool(stored)}")
     # Kept maps outlast the run that asked for them, so the folder is asked and not the record.
     if any(result.maps_folder.glob("maps-*.safetensors")):
         lines += [

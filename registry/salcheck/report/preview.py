@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from salcheck.report.facts import imported, model_and_data
+from salcheck.report.facts import imported, is_text, model_and_data
 from salcheck.report.text import listing, plain
 from salcheck.report.wording import counted
 
@@ -15,7 +15,9 @@ NOTHING_ODD = (
 
 def show(run: dict[str, Any], out: Console) -> None:
     model, data = run["model"], run["data"]
-    facts = model_and_data(run) | {"channel axis": str(data["channel_axis"] or "none")}
+    facts = model_and_data(run)
+    if not is_text(run):
+        facts["channel axis"] = str(data["channel_axis"] or "none")
     if data["accuracy"] is not None:
         facts["accuracy"] = f"{data['accuracy']:.1%}"
     elif data.get("r2") is not None:
