@@ -99,6 +99,31 @@ def retrained(*randomizations):
     return run(flat_model(6), inputs, randomizations=randomizations, **settings)
 
 
+@cache
+def ranked():
+    """A winner, its double, a rival that ignores the weights, a poor one, and four unfit ones."""
+    model = flat_model(24)
+    trained = copy.deepcopy(model)
+
+    def doubled(batch):
+        return 2 * batch.inputs * batch.gradient()
+
+    def frozen(batch):
+        with torch.enable_grad():
+            inputs = batch.inputs.detach().requires_grad_()
+            scores = trained(inputs).gather(1, batch.targets[:, None])
+            return batch.inputs * torch.autograd.grad(scores.sum(), inputs)[0]
+
+    def backwards(batch):
+        return -batch.inputs * batch.gradient()
+
+    explainers = ["input_x_gradient", doubled, frozen, {"name": backwards, "label": HOSTILE[2]}]
+    explainers += ["gradcam", "hirescam", "attention", "rollout"]
+    settings = {"metrics": ["spearman"], "views": "signed", "pictures": 1, "progress": False}
+    inputs = seeded(lambda: torch.randn(24, 24))
+    return salcheck.rank(model, inputs, explainers=explainers, **settings)
+
+
 def changed(result, **fields):
     """A copy whose record may be edited."""
     return replace(result, run=copy.deepcopy(result.run), **fields)

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from salcheck.errors import SalcheckError
-from salcheck.report.wording import counted, printable
+from salcheck.report.wording import counted, joined, printable
 from salcheck.saving import read_record
 
 
@@ -41,6 +41,7 @@ def report(
 
 
 def _report_run(folder: Path, figures: FigureFormat | None, no_pictures: bool) -> None:
+    from salcheck.report.markup import table_files
     from salcheck.report.page import saved_note
     from salcheck.results.folder import FIGURES, load_tables, views, write_figures
     from salcheck.results.ownership import OwnFiles
@@ -51,7 +52,8 @@ def _report_run(folder: Path, figures: FigureFormat | None, no_pictures: bool) -
     if no_pictures:
         result.pictures = result.pictures[:0]
     OwnFiles(folder).write_unless_taken(views(result))
-    files = {"matrix.md": result.to_markdown().encode(), "matrix.tex": result.to_latex().encode()}
+    tables = table_files(result)
+    files = {name: text.encode() for name, text in tables.items()}
     with warnings.catch_warnings(record=True) as caught:
         if figures:
             from salcheck.report.exports import figure_files
@@ -63,8 +65,8 @@ def _report_run(folder: Path, figures: FigureFormat | None, no_pictures: bool) -
     print(saved_note(result))
     if no_pictures and had_pictures:
         print("They remain in pictures.parquet, and in any cascade figure written earlier.")
-    drawn = f", and {counted(len(files) - 2, 'figure')}" if figures else ""
-    print(f"In {printable(folder / FIGURES)}: the tables, as matrix.md and matrix.tex{drawn}.")
+    drawn = f", and {counted(len(files) - len(tables), 'figure')}" if figures else ""
+    print(f"In {printable(folder / FIGURES)}: the tables, as {joined(tables)}{drawn}.")
 
 
 def _report_ablation(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from salcheck.report.matrix import Matrix
 from salcheck.report.measures import ABSENT, CONTROL
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables, grouped, records
@@ -40,10 +41,10 @@ def same_maps(result: RunTables) -> dict[tuple[str, ...], list[str]]:
     return found
 
 
-def sheets(result: RunTables) -> list[Sheet]:
-    """What each map is most like, by the first metric. None if nothing was compared."""
+def instead_of(result: RunTables, matrices: list[Matrix]) -> list[Sheet]:
+    """What each map is most like, by the first metric, for a run that has no other outcome."""
     pairs = [pair for pair in records(result.agreement) if not math.isnan(pair.mean)]
-    if not pairs:
+    if not pairs or matrices or not result.scorecard.empty:
         return []
     metric, rows = pairs[0].metric, dict[tuple[str, str], list[Entry]]()
     pairs = [pair for pair in pairs if pair.metric == metric]

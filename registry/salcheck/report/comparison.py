@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from rich.console import RenderableType
 
-from salcheck.report.facts import headline, task_of
+from salcheck.report.facts import headline, is_ranking, task_of
 from salcheck.report.findings import CAVEAT
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.terminal import outcome_cell
@@ -20,7 +20,7 @@ CELL = ["explainer", "view", "randomization", "stage", "metric"]
 LEAST_MOVE = 0.005
 HEADINGS = "stage", "metric", "retained, first", "second", "change"
 SECTIONS = {
-    "moved": "Moved: the 95% interval of the change leaves out 0",
+    "moved": "Moved: the interval of the change leaves out 0",
     "defined": "Has a value in only one run",
     "verdict": "Another verdict, although the change is within its interval",
 }
@@ -135,6 +135,13 @@ def _differences(first: RunTables, second: RunTables) -> Iterator[str]:
         f"{'same' if a['hashes'][part] == b['hashes'][part] else 'different'} {part}"
         for part in ("weights", "data")
     )
+    if is_ranking(a) and is_ranking(b):
+        was, now = (
+            ", ".join(f"{k} ({view})" for k, view in r.recommended) for r in (first, second)
+        )
+        yield f"tier 1: {was or 'empty'}" + (
+            " in both" if was == now else f"; then {now or 'empty'}"
+        )
     for key in ("seed", "repeats", "threshold"):
         if a["suite"][key] != b["suite"][key]:
             yield f"{key}: {a['suite'][key]}, then {b['suite'][key]}"

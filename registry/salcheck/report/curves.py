@@ -47,8 +47,11 @@ def all_curves(result: RunTables) -> list[Curves]:
         randomization, view, metric = names
         matrix = under[randomization]
         threshold = result.run["suite"]["threshold"] if matrix.judged else np.nan
-        curves = {name: _curve(row, threshold) for name, row in grouped(cells, "explainer").items()}
-        stages = ["twin" if matrix.has_twin else "trained", *grouped(cells, "stage")]
+        taken = sorted(grouped(cells, "stage"), key=matrix.stages.index)
+        curves = {
+            k: _curve(row, taken, threshold) for k, row in grouped(cells, "explainer").items()
+        }
+        stages = ["twin" if matrix.has_twin else "trained", *taken]
         found.append(Curves(randomization, view, metric, stages, curves))
     return found
 
@@ -73,13 +76,18 @@ def retained(cell: Any, value: float) -> float:
     return float((value - cell.chance) / (cell.rerun - cell.chance))
 
 
-def _curve(cells: list[Any], threshold: float) -> Curve:
+def _curve(cells: list[Any], stages: list[str], threshold: float) -> Curve:
+    """It has a gap at each stage that this explainer did not take."""
+    by_stage = {cell.stage: cell for cell in cells}
+    placed = [by_stage.get(stage) for stage in stages]
     start = np.nan if all(np.isnan(cell.retained) for cell in cells) else 1
     shares, low, high = (
-        np.array([start, *(getattr(cell, column) for cell in cells)], float)
+        np.array([start, *(getattr(cell, column, np.nan) for cell in placed)], float)
         for column in ("retained", "retained_low", "retained_high")
     )
     levels = {"threshold": np.full(len(shares), threshold), "chance": np.zeros(len(shares))}
     for level in ("control", "resampled"):
-        levels[level] = np.array([retained(c, getattr(c, level)) for c in (cells[0], *cells)])
+        levels[level] = np.array(
+            [retained(c, getattr(c, level)) if c else np.nan for c in (cells[0], *placed)]
+        )
     return Curve(shares, low, high, levels)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from salcheck.report.wording import counted, joined, number
+from salcheck.stats.verdicts import AUTO_LEVEL
 
 Run = dict[str, Any]
 
@@ -29,6 +30,20 @@ def imported(run: Run) -> list[str]:
 
 def is_text(run: Run) -> bool:
     return "text" in run["data"]
+
+
+def is_ranking(run: Run) -> bool:
+    return "ranking" in run
+
+
+def level(run: Run, randomization: str) -> str:
+    """That of a randomization's intervals, which are wider where they were looked at repeatedly."""
+    is_auto = any(s.get("auto") for s in run["stages"] if s["randomization"] == randomization)
+    return f"{AUTO_LEVEL:.0%}" if is_auto else "95%"
+
+
+def levels(run: Run) -> str:
+    return " or ".join(sorted({level(run, stage["randomization"]) for stage in run["stages"]}))
 
 
 def stage_names(run: Run, randomization: str) -> list[str]:

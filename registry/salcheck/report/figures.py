@@ -19,7 +19,7 @@ from salcheck.report.findings import CAVEAT, without_verdicts
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.tables import RunTables, chosen
 from salcheck.report.tiles import Painter
-from salcheck.report.wording import OUTCOMES, interval, number, printable, shortened
+from salcheck.report.wording import OUTCOMES, interval, number, printable, ranged, shortened
 
 # Tried, where installed, for the characters that the user's font lacks.
 WIDE_FONTS = "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"
@@ -52,7 +52,7 @@ def plot_matrix(result: RunTables, randomization: str | None) -> Figure:
     axes.set_yticks(np.arange(len(rows)) + 0.5, names)
     axes.tick_params(length=0, labelsize=9, labeltop=True, labelbottom=False)
     axes.set(frame_on=False, ylim=(len(rows), 0))
-    scope = f", worst of {len(matrix.stages)} stages" if len(matrix.stages) > 1 else ""
+    scope = f", worst of {ranged(matrix.depths, 'stage')}" if len(matrix.stages) > 1 else ""
     title = (
         f"Share of {matrix.reference} retained under {shortened(matrix.randomization, 24)}{scope}"
     )
@@ -77,7 +77,7 @@ def plot_curves(
     grid = figure.subplots(len(first.by_explainer), len(panels), squeeze=False)
     for column, panel in zip(grid.T, panels, strict=True):
         for axes, (explainer, curve) in zip(column, panel.by_explainer.items(), strict=True):
-            _draw_curve(axes, curve, legend)
+            _draw_curve(axes, curve, legend, matrix.level)
             axes.set_title(shortened(explainer, 34), size=9, loc="left")
             axes.set_ylabel(shortened(panel.metric, 20), size=8)
             axes.set_ylim(panel.limits)
@@ -166,8 +166,8 @@ def _draw_cascade(cascade: Cascade, painter: Painter) -> Figure:
     return figure
 
 
-def _draw_curve(axes: Axes, curve: curves.Curve, legend: dict[str, str]) -> None:
-    xs, label = np.arange(len(curve.retained)), "retained, with its 95% interval"
+def _draw_curve(axes: Axes, curve: curves.Curve, legend: dict[str, str], confidence: str) -> None:
+    xs, label = np.arange(len(curve.retained)), f"retained, with its {confidence} interval"
     axes.fill_between(xs, curve.low, curve.high, color=colours.CURVE, alpha=0.18, lw=0)
     axes.vlines(xs, curve.low, curve.high, color=colours.CURVE, lw=0.6)
     axes.plot(xs, curve.retained, "o-", color=colours.CURVE, ms=3, label=label, zorder=3)

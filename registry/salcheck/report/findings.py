@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from salcheck.report import agreement, facts, measures
+from salcheck.report import agreement, facts, measures, recommendation
 from salcheck.report.matrix import Matrix
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import OUTCOMES, counted, joined, number
@@ -28,7 +28,7 @@ NO_RECOMMENDATION = (
     " recommendation: noise that is seeded by the model's output passes too."
 )
 MEANINGS = {
-    "passes": "less than {threshold:g} is retained, with 95% confidence (saved as 'sensitive')",
+    "passes": "less than {threshold:g} is retained, with {level} confidence (saved as 'sensitive')",
     "fails": "more than {threshold:g} is retained although the model has changed (saved as"
     " 'insensitive'), or in some or all repeats the metric sees no change ('unchanged')",
     "undecided": "the evidence does not decide (saved as 'inconclusive'), or the maps cannot be"
@@ -60,6 +60,8 @@ VERBS = {
 
 def answer(result: RunTables, matrices: list[Matrix]) -> list[str]:
     """What a report opens with: one sentence, then how to take it."""
+    if facts.is_ranking(result.run):
+        return recommendation.answer(result)
     if matrices:
         lines = _who_passed(_by_outcome(result, matrices))
     else:
@@ -74,6 +76,8 @@ def answer(result: RunTables, matrices: list[Matrix]) -> list[str]:
 
 def without_verdicts(result: RunTables) -> str:
     """What a run that has no matrix is."""
+    if facts.is_ranking(result.run):
+        return "No explainer of this ranking got as far as the randomization check."
     suite = result.run["suite"]
     lost = {p.plugin for p in records(result.problems) if p.kind == "explainer"}
     own = [plugin["label"] for plugin in suite["explainers"] if plugin["label"] not in lost]
@@ -88,6 +92,8 @@ def without_verdicts(result: RunTables) -> str:
 
 
 def caveat(result: RunTables) -> str:
+    if facts.is_ranking(result.run):
+        return recommendation.CAVEAT
     is_unchecked = result.summary.empty and without_verdicts(result) != NOTHING
     return UNCHECKED_CAVEAT if is_unchecked else CAVEAT
 
@@ -115,7 +121,9 @@ def glossary(result: RunTables, matrices: list[Matrix]) -> dict[str, str]:
     used |= {*_by_outcome(result, matrices)}
     for matrix in matrices:
         used |= {"metric", "repeat", "stage" * (len(matrix.stages) > 1), "twin" * matrix.has_twin}
-    suite = result.run["suite"]
+    if facts.is_ranking(result.run):  # The scorecard has explained the views.
+        used -= {"magnitude", "signed"}
+    suite = result.run["suite"] | {"level": facts.levels(result.run)}
     terms = {word: text.format_map(suite) for word, text in MEANINGS.items() if word in used}
     return {m.randomization: m.description for m in matrices if m.description} | terms
 
@@ -132,13 +140,15 @@ def evidence(matrices: list[Matrix]) -> dict[str, Any]:
     return found
 
 
-def title(matrices: list[Matrix]) -> str:
+def title(result: RunTables, matrices: list[Matrix]) -> str:
+    if facts.is_ranking(result.run):
+        return "The evidence on sanity"
     judged = matrices and matrices[0].judged
     return f"Findings under {matrices[0].randomization}" if judged else "Findings"
 
 
 def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[str]]:
-    """For every explainer of the suite: the outcome, then the evidence."""
+    """For every explainer of the suite, or each that a ranking checked: outcome, then evidence."""
     cells = grouped((cell for matrix in matrices for cell in matrix.cells), "explainer")
     excuses = {
         p.plugin: {"failed": "it failed to run", "skipped": "it was skipped"}[p.status]
@@ -159,7 +169,25 @@ def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[st
             findings[label] = [f"Not checked: {excuse}."]
     for label in facts.imported(result.run):
         findings[label] = ["No verdict: maps made elsewhere cannot follow a randomized model."]
-    return findings
+    is_ranking = facts.is_ranking(result.run)
+    return {label: lines for label, lines in findings.items() if label in cells or not is_ranking}
+
+
+def not_computed(result: RunTables) -> tuple[list[Any], list[str]]:
+    """The problems to list, and lines that sum up the many explainers that a ranking left out."""
+    problems = records(result.problems)
+    left_out = [p for p in problems if (p.kind, p.status) == ("explainer", "skipped")]
+    if not facts.is_ranking(result.run) or len(left_out) <= recommendation.MOST_NAMES:
+        return problems, []
+    costly = [p.plugin for p in left_out if "passes for a map" in p.reason]
+    groups = {
+        "Too costly to try unless named in `explainers`": costly,
+        "Not applicable here (`result.problems` says why)": [
+            p.plugin for p in left_out if p.plugin not in costly
+        ],
+    }
+    lines = [f"{why}: {', '.join(labels)}." for why, labels in groups.items() if labels]
+    return [p for p in problems if p not in left_out], lines
 
 
 def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
@@ -173,7 +201,8 @@ def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
             "Randomizing all layers at once (full) is weak evidence alone: Guided Backprop passes"
             " it and still ignores the upper layers. Add cascading."
         )
-    ranked = [r for r in records(result.metric_agreement) if r.randomization == main]
+    is_even = matrices and len(matrices[0].depths) == 1  # Else the worst stages are not alike.
+    ranked = [r for r in records(result.metric_agreement) if is_even and r.randomization == main]
     for view, pairs in grouped((r for r in ranked if r.explainers > 2), "view").items():
         least = min(pairs, key=lambda pair: pair.tau)
         lines.append(

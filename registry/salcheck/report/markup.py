@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 
 import pandas as pd
 
-from salcheck.report import agreement, findings, measures
+from salcheck.report import agreement, findings, measures, scorecard
 from salcheck.report.matrix import Matrix
+from salcheck.report.matrix import matrices as all_matrices
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables
 from salcheck.report.wording import OUTCOMES, interval, number, printable
@@ -24,13 +25,37 @@ _LATEX = (
 
 
 def as_markdown(result: RunTables, matrices: list[Matrix]) -> str:
-    parts = []
-    for sheet in _sheets(result, matrices):
-        head = ["explainer", "view", *map(_in_markdown, sheet.headings)]
-        body = ([*map(_markdown, k), *map(_in_markdown, row)] for k, row in sheet.rows.items())
-        lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
-        parts += [f"**{_markdown(sheet.title)}.** {_markdown(sheet.caption)}", "\n".join(lines)]
-    return "\n\n".join(parts or [_markdown(findings.without_verdicts(result))]) + "\n"
+    parts = list(map(_markdown_table, _sheets(result, matrices)))
+    return "\n".join(parts or [_markdown(findings.without_verdicts(result)) + "\n"])
+
+
+def scorecard_as_markdown(result: RunTables) -> str:
+    return _markdown_table(scorecard.for_a_paper(result))
+
+
+def scorecard_as_latex(result: RunTables) -> str:
+    """One table with one line a row, which shrinks to the width of the text."""
+    sheet = scorecard.for_a_paper(result)
+    caption = sheet.caption.replace("Brackets hold", "Small numbers are the ends of", 1)
+    head = ["explainer", "view", *(heading.text for heading in sheet.headings)]
+    lines = [
+        r"% Needs \usepackage{booktabs, graphicx}",
+        r"\begin{table*}",
+        r"\centering\footnotesize\tabcolsep=4pt\belowcaptionskip=4pt",
+        rf"\caption{{\footnotesize {_latex(f'{sheet.title}. {caption}')}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{lll{'r' * (len(head) - 3)}}}",
+        r"\toprule",
+        rf"{' & '.join(head)} \\",
+    ]
+    # A rule parts the tiers, the rows that are out, and the controls.
+    for _, rows in groupby(sheet.rows.items(), lambda item: item[1][0].text):
+        lines.append(r"\midrule")
+        for (explainer, view), entries in rows:
+            name = _latex(explainer)
+            name = rf"\textbf{{{name}}}" if entries[0].text == "1" else name
+            lines.append(rf"{' & '.join([name, view, *map(_on_one_line, entries)])} \\[1.5pt]")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table*}"]) + "\n"
 
 
 def as_latex(result: RunTables, matrices: list[Matrix]) -> str:
@@ -55,6 +80,14 @@ def as_latex(result: RunTables, matrices: list[Matrix]) -> str:
     return "\n\n".join([r"% Needs \usepackage{booktabs}", *parts]) + "\n"
 
 
+def table_files(result: RunTables) -> dict[str, str]:
+    found, files = all_matrices(result), {}
+    if not result.scorecard.empty:
+        files["scorecard.md"] = scorecard_as_markdown(result)
+        files["scorecard.tex"] = scorecard_as_latex(result)
+    return files | {"matrix.md": as_markdown(result, found), "matrix.tex": as_latex(result, found)}
+
+
 def as_csv(table: pd.DataFrame) -> bytes:
     return str(table.map(_inert).to_csv(index=False, lineterminator="\r\n")).encode()
 
@@ -66,8 +99,7 @@ def _inert(value: object) -> object:
 
 def _sheets(result: RunTables, matrices: list[Matrix]) -> list[Sheet]:
     own = [_of_matrix(result, matrix) for matrix in matrices]
-    others = [] if matrices else agreement.sheets(result)
-    return [*own, *measures.sheets(result, matrices), *others]
+    return [*own, *measures.sheets(result, matrices), *agreement.instead_of(result, matrices)]
 
 
 def _of_matrix(result: RunTables, matrix: Matrix) -> Sheet:
@@ -84,9 +116,25 @@ def _of_matrix(result: RunTables, matrix: Matrix) -> Sheet:
     }
     rule = findings.rule(result.run)
     judged = [findings.RETAINED, rule, findings.CAVEAT] if matrix.judged else []
-    caption = " ".join([matrix.description, "Brackets hold 95% intervals.", *judged]).lstrip()
+    caption = " ".join(
+        [matrix.description, f"Brackets hold {matrix.level} intervals.", *judged]
+    ).lstrip()
     title = f"Retained under {matrix.randomization} {matrix.scope}"
     return Sheet(title, caption, list(map(Entry, matrix.metrics)), rows)
+
+
+def _markdown_table(sheet: Sheet) -> str:
+    head = ["explainer", "view", *map(_in_markdown, sheet.headings)]
+    body = ([*map(_markdown, k), *map(_in_markdown, row)] for k, row in sheet.rows.items())
+    lines = [f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body)]
+    return f"**{_markdown(sheet.title)}.** {_markdown(sheet.caption)}\n\n{''.join(lines)}"
+
+
+def _on_one_line(entry: Entry) -> str:
+    """The ends of an interval stand as a subscript and a superscript."""
+    text = _latex(": ".join([entry.text, *entry.notes]))
+    low, _, high = entry.interval.strip("[]").partition(", ")
+    return rf"{text}\,$_{{\mathrm{{{low}}}}}^{{\mathrm{{{high}}}}}$" if entry.interval else text
 
 
 def _in_markdown(entry: Entry) -> str:

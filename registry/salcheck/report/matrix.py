@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
+from salcheck.report import facts
 from salcheck.report.tables import RunTables, grouped, records
-from salcheck.report.wording import counted
+from salcheck.report.wording import ranged
 from salcheck.stats.overview import worst_stages
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """One randomization. `rows` has, for an explainer and view, each metric's worst stage."""
+    """One randomization. `rows` has, for an explainer and view, each metric's worst stage.
+
+    `depths` are the numbers of stages that the rows have taken, and `level` is the intervals'.
+    """
 
     randomization: str
     description: str
     stages: list[str]
-    repeats: int
+    depths: set[int]
+    repeats: set[int]
+    level: str
     has_twin: bool
     metrics: list[str]
     rows: dict[tuple[str, str], list[Any]]
@@ -35,9 +41,10 @@ class Matrix:
 
     @property
     def scope(self) -> str:
-        scope = [counted(self.repeats, "repeat")]
+        scope = [ranged(self.repeats, "repeat")]
         if len(self.stages) > 1:
-            scope.insert(0, f"{'worst' if self.judged else 'highest'} of {len(self.stages)} stages")
+            stages = ranged(self.depths, "stage")
+            scope.insert(0, f"{'worst' if self.judged else 'highest'} of {stages}")
         if self.has_twin:
             scope.append(f"against {self.reference}")
         if not self.judged:
@@ -56,11 +63,18 @@ def matrices(result: RunTables) -> list[Matrix]:
     for plugin in result.run["suite"]["randomizations"]:
         if cells := worst.get(plugin["label"]):
             stages = [s for s in result.run["stages"] if s["randomization"] == plugin["label"]]
+            own = result.summary[result.summary["randomization"] == plugin["label"]]
+            depths = own.groupby(["explainer", "view"])["stage"].nunique().to_dict()
+            cells = [
+                _so_far(cell, depths[cell.explainer, cell.view], len(stages)) for cell in cells
+            ]
             matrix = Matrix(
                 plugin["label"],
                 plugin["description"],
                 [stage["stage"] for stage in stages],
-                stages[0]["repeats"],
+                set(depths.values()),
+                set(own["repeats"]),
+                facts.level(result.run, plugin["label"]),
                 any(fit["model"] == "twin" for stage in stages for fit in stage["training"]),
                 list(grouped(cells, "metric")),
                 grouped(cells, "explainer", "view"),
@@ -68,3 +82,10 @@ def matrices(result: RunTables) -> list[Matrix]:
             rank = not matrix.judged, plugin["name"] != "cascading", plugin["name"] == "full"
             found.append((rank, matrix))
     return [matrix for _, matrix in sorted(found, key=lambda pair: pair[0])]
+
+
+def _so_far(cell: Any, taken: int, stages: int) -> Any:
+    """A ranking stops early for a row that cannot win. Its top stages alone are no pass."""
+    if cell.verdict != "sensitive" or taken == stages:
+        return cell
+    return cell._replace(verdict="inconclusive", reason=f"it took only {taken} of {stages} stages")

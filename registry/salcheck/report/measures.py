@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from salcheck.report.facts import is_ranking
 from salcheck.report.matrix import Matrix
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables, grouped, records
-from salcheck.report.wording import counted, interval, number, places_for, with_interval
+from salcheck.report.wording import counted, interval, number, places_for, ranged, with_interval
 
 LEVEL = 0.05
 BEST, TIED, RIVAL = "*", "†", "!"
+IN_SCORECARD = "faithfulness", "instability", "mass_in_mask"
 ABSENT = Entry("n/a")
 CONTROL = "A control is a map made without the model."
 KEY = {
@@ -20,7 +22,7 @@ KEY = {
     f" {LEVEL:.0%} with Holm's correction within a measure.",
     TIED: f"{TIED} marks a row that cannot be told from the best.",
     RIVAL: f"{RIVAL} marks a control that the best is not shown to beat.",
-    ABSENT.text: f"{ABSENT.text}: the measure does not apply to this row.",
+    ABSENT.text: f"{ABSENT.text}: the measure does not apply to this row, or was not computed for it.",
 }
 
 
@@ -66,22 +68,37 @@ def all_measures(result: RunTables) -> list[Measure]:
     return found
 
 
-def sheets(result: RunTables, matrices: list[Matrix]) -> list[Sheet]:
-    """The trained maps' sheet, then one for each of these randomizations. None without measures."""
-    if not (found := all_measures(result)):
+def sheets(result: RunTables, matrices: list[Matrix], briefly: bool = False) -> list[Sheet]:
+    """The trained maps' sheet, then one for each of these randomizations. None without measures.
+
+    `briefly` leaves out the measures that a scorecard sums up.
+    """
+    found = all_measures(result)
+    if briefly and is_ranking(result.run):
+        plugins = result.run["suite"]["measures"]
+        own = {plugin["label"] for plugin in plugins if plugin["name"] not in IN_SCORECARD}
+        found = [measure for measure in found if measure.label in own]
+    if not found:
         return []
     return [_trained(result, found), *(_randomized(result, found, matrix) for matrix in matrices)]
 
 
-def _marks(
-    trained: dict[tuple[str, str], Any], best: Any, tests: list[Any], sign: int
-) -> dict[tuple[str, str], str]:
-    leader, beaten = (best.explainer, best.view), set()
+def beaten_by(leader: tuple[str, str], tests: list[Any], sign: int = 1) -> set[tuple[str, str]]:
+    """The rows that are significantly worse, by one measure's `differences`."""
+    beaten = set()
     for test in (test for test in tests if test.p_adjusted < LEVEL):
         first, second = (test.explainer, test.view), (test.other, test.other_view)
         winner, loser = (first, second) if sign * test.difference > 0 else (second, first)
         if winner == leader:
             beaten.add(loser)
+    return beaten
+
+
+def _marks(
+    trained: dict[tuple[str, str], Any], best: Any, tests: list[Any], sign: int
+) -> dict[tuple[str, str], str]:
+    leader = best.explainer, best.view
+    beaten = beaten_by(leader, tests, sign)
     return {
         key: RIVAL if row.kind == "control" else TIED
         for key, row in trained.items()
@@ -111,9 +128,11 @@ def _randomized(result: RunTables, found: list[Measure], matrix: Matrix) -> Shee
                 notes.append(f"twin {number(row.trained, each.places)}{_twins_gaps(result, row)}")
             column[row.explainer, row.view] = each.entry(row, "", *notes)
         columns.append(column)
+    last = result.summary[result.summary["randomization"] == matrix.randomization]
+    repeats = set(last.loc[last["stage"] == matrix.stages[-1], "repeats"]) or matrix.repeats
     stage = f" at stage {matrix.stages[-1]}" if len(matrix.stages) > 1 else ""
     caption = (
-        f"The same scores for the maps{stage}, over {counted(matrix.repeats, 'repeat')} of each"
+        f"The same scores for the maps{stage}, over {ranged(repeats, 'repeat')} of each"
         f" sample, with 95% intervals. The change from {matrix.reference} is taken over the pairs"
         " where both maps have a value. A score that stays owes nothing to what was randomized."
     )

@@ -7,7 +7,17 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from salcheck.report import agreement, colours, curves, facts, findings, measures, tiles, wording
+from salcheck.report import (
+    agreement,
+    colours,
+    curves,
+    facts,
+    findings,
+    measures,
+    scorecard,
+    tiles,
+    wording,
+)
 from salcheck.report.cascade import all_cascades
 from salcheck.report.chart import Chart
 from salcheck.report.matrix import matrices
@@ -103,8 +113,13 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     made.globals |= {"facts": facts, "findings": findings, "measures": measures, "colours": colours}
-    made.globals |= {"agreement": agreement, "OUTCOMES": wording.OUTCOMES}
-    made.globals |= {"Chart": Chart, "grouped": grouped, "interval": wording.interval}
+    made.globals |= {"agreement": agreement, "scorecard": scorecard, "OUTCOMES": wording.OUTCOMES}
+    made.globals |= {
+        "Chart": Chart,
+        "grouped": grouped,
+        "records": records,
+        "interval": wording.interval,
+    }
     made.filters |= {"number": wording.number, "counted": wording.counted}
     made.filters |= {"data_url": tiles.data_url, "setting": _setting}
     return made

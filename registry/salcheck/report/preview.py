@@ -38,7 +38,8 @@ def show(run: dict[str, Any], out: Console) -> None:
         if stages := [s for s in run["stages"] if s["randomization"] == randomization["label"]]:
             names = ", ".join(stage["stage"] for stage in stages)
             count = counted(len(stages), "stage")
-            facts[randomization["label"]] = f"{count} x {stages[0]['repeats']} repeats: {names}"
+            repeats = f"{stages[0]['repeats']}{' or more' * bool(stages[0].get('auto'))} repeats"
+            facts[randomization["label"]] = f"{count} x {repeats}: {names}"
     facts["device"] = f"{run['execution']['device']}; {run['execution']['path']}"
     training = f", and the training of {run['retrained']} or more models" * bool(run["retrained"])
     facts["estimated time"] = f"about {duration(run['seconds'])}{training}"

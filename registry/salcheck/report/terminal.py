@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Iterator
+from itertools import accumulate
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from salcheck.report import agreement, facts, findings, measures
+from salcheck.report import agreement, facts, findings, measures, scorecard
 from salcheck.report.matrix import Matrix, matrices
 from salcheck.report.sheet import Entry, Sheet
 from salcheck.report.tables import RunTables
@@ -42,9 +43,11 @@ def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
         yield plain(note)
     if plan := findings.plan(result.run):
         yield from section("Plan", listing(plan))
+    if not result.scorecard.empty:
+        yield from _scorecard(result, width)
     if found:
         premise = plain(f"{findings.PREMISE} {findings.RETAINED}")
-        yield from section(findings.title(found), premise)
+        yield from section(findings.title(result, found), premise)
     if terms := findings.glossary(result, found):
         yield from ("", listing(terms))
     if found:
@@ -52,9 +55,12 @@ def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
     for matrix in found:
         tables = _tables(matrix, width)
         yield from section(matrix.randomization, *tables, caption=f" {matrix.caption}")
-    for sheet in measures.sheets(result, found[:1]) + ([] if found else agreement.sheets(result)):
+    for sheet in measures.sheets(result, found[:1], briefly=True) + agreement.instead_of(
+        result, found
+    ):
         yield from section(sheet.title, *_sheet_tables(sheet, width), caption=f". {sheet.caption}")
-    problems = [f"{p.plugin} {p.status}: {p.reason}" for p in result.problems.itertuples()]
+    listed, summed_up = findings.not_computed(result)
+    problems = [f"{p.plugin} {p.status}: {p.reason}" for p in listed] + summed_up
     failed = (result.problems["status"] == "failed").any()
     for title, lines, style in (
         ("Notes", findings.remarks(result, found), ""),
@@ -65,6 +71,33 @@ def _parts(result: RunTables, width: int) -> Iterator[RenderableType]:
         if lines:
             yield from section(title, bullets(lines, style))
     yield from ("", plain(findings.caveat(result), "italic"))
+
+
+def _scorecard(result: RunTables, width: int) -> Iterator[RenderableType]:
+    """One line a row. The last criteria decide nothing, and are left out where there is no room."""
+    sheet = scorecard.whole(result)
+    lines = [["explainer", "view", *(heading.text for heading in sheet.headings)]]
+    for names in map(scorecard.key, scorecard.leading(result)):
+        entries = zip(lines[0][2:], sheet.rows[names], strict=True)
+        lines.append(
+            [
+                *names,
+                *(f"{e.text} {e.interval * (h == 'faithfulness')}".rstrip() for h, e in entries),
+            ]
+        )
+    widths = [min(LABEL_WIDTH, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    count = max(6, sum(end - 2 <= width for end in accumulate(each + 2 for each in widths)))
+    rows = (
+        [plain(text, "bold" if line[2] == "1" else "") for text in line[:count]]
+        for line in lines[1:]
+    )
+    made = table(lines[0][:count], rows)
+    made.columns[0].max_width = LABEL_WIDTH
+    caption = ". Brackets hold 95% intervals; a dash is not computed. The page has every row."
+    yield from section(sheet.title, made, caption=caption)
+    if folded := scorecard.folded(result):
+        yield from ("", listing(folded))
+    yield from ("", listing(scorecard.terms(result, sheet.headings[: count - 2])))
 
 
 def _tables(matrix: Matrix, width: int) -> Iterator[Table]:

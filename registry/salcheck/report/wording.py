@@ -45,6 +45,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending * (count != 1)}"
 
 
+def ranged(counts: Iterable[int], noun: str) -> str:
+    """`3 repeats`, or `3 to 10 repeats`."""
+    least, *_, most = sorted(2 * list(counts))
+    return f"{least} to " * (least < most) + counted(most, noun)
+
+
 def joined(words: Iterable[str]) -> str:
     """`a, b and c`."""
     *first, last = words
