@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import salcheck
+from salcheck.report.page import as_page
 
 HOSTILE = [
     "<script>window.hacked = 1</script>",
@@ -122,6 +123,11 @@ def ranked():
     settings = {"metrics": ["spearman"], "views": "signed", "pictures": 1, "progress": False}
     inputs = seeded(lambda: torch.randn(24, 24))
     return salcheck.rank(model, inputs, explainers=explainers, **settings)
+
+
+@cache
+def page(example):
+    return as_page(example())
 
 
 def changed(result, **fields):

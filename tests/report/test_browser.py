@@ -5,6 +5,7 @@ import pytest
 from torch import nn
 
 from report import examples
+from report.test_passages import sentences
 from salcheck.report.page import as_page
 
 CHROMIUM = shutil.which("chromium")
@@ -124,6 +125,18 @@ def test_on_a_phone_every_stage_keeps_its_labels(opened):
     assert labels == tuple(f'"{stage}"' for stage in range(14, 0, -1))
     assert "magnitude, spearman" in table.locator("th:visible").inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.mark.parametrize("example", [examples.ranked, sentences])
+def test_a_scorecard_and_texts_fit_a_phone_and_paper(opened, example):
+    page = opened(example())
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    for width, media in ((360, "screen"), (680, "print")):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.emulate_media(media=media)
+        cells = page.locator(":is(.scorecard td, .words):visible").evaluate_all(CELLS)
+        assert max(end for end, _ in cells) <= width
+        assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 def test_print_has_every_stage_randomization_and_closed_section(opened):

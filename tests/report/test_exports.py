@@ -103,7 +103,7 @@ def test_a_plot_of_what_is_not_there_says_what_is():
 
 
 def test_page_needs_no_matplotlib_and_figures_no_pyplot_or_torch(tmp_path):
-    save(examples.changed(examples.shaped(8)), tmp_path)
+    save(examples.changed(examples.shaped(8, views="signed")), tmp_path)
     script = f"""
 import sys, salcheck
 from salcheck.report.page import as_page

@@ -7,7 +7,6 @@ import salcheck
 from report import examples
 from salcheck.report import findings
 from salcheck.report.matrix import matrices
-from salcheck.report.page import as_page
 
 PLAN = {
     "question": "Does the <map> need the model?",
@@ -169,6 +168,10 @@ def test_a_report_opens_with_who_passed_and_recommends_nobody():
 
 def test_the_tables_own_verdicts_appear_only_where_the_outcomes_are_explained():
     result = examples.ordinary()
-    for text in (repr(result), examples.Page(as_page(result)).text, result.to_latex()):
+    for text in (
+        repr(result),
+        examples.Page(examples.page(examples.ordinary)).text,
+        result.to_latex(),
+    ):
         assert not re.search("(?<!')\\b(in)?(sensitive|conclusive)", text)
     assert "saved as 'inconclusive'" in repr(result)

@@ -42,6 +42,7 @@ def imported():
     return examples.run(examples.flat_model(144), examples.noise(1, 12, 12), maps=maps, **settings)
 
 
+@cache
 def shown(result):
     """The words of the terminal, the page, the notebook and the Markdown."""
     markdown = MarkdownIt().enable("table").render(result.to_markdown())

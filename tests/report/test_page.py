@@ -28,7 +28,7 @@ def painter(*shape, channel_axis=None, names=None, **options):
 
 
 def test_sections_come_in_reading_order():
-    text = Page(as_page(examples.ordinary())).text
+    text = Page(examples.page(examples.ordinary)).text
     marks = "Findings under cascading", "cannot prove", "Comparison matrix", "The maps, stage"
     marks += "What is retained", "Measures after", "Agreement between", "no luck", "How this was"
     places = [text.index(mark) for mark in marks]
@@ -38,7 +38,7 @@ def test_sections_come_in_reading_order():
 def test_a_cell_shows_its_interval_levels_and_undefined_count():
     result = examples.ordinary()
     c = result.summary.query("explainer == 'gradient' and randomization == 'full'").iloc[0]
-    text = Page(as_page(result)).text
+    text = Page(examples.page(examples.ordinary)).text
     assert (
         f"{c.retained:z.2f} {OUTCOMES[c.verdict]} [{c.retained_low:z.2f}, {c.retained_high:z.2f}]"
         f" 0/24 undefined mean {c['mean']:z.2f}, chance {c.chance:z.2f}, control {c.control:z.2f}"
@@ -50,7 +50,7 @@ def test_a_cell_shows_its_interval_levels_and_undefined_count():
 def test_the_input_is_pictured_as_it_was_given():
     result = examples.ordinary()
     given = examples.noise(1, 12, 12)[result.pictures["sample"][0], 0].numpy()
-    shown = np.asarray(decoded(Page(as_page(result)).all("img")[0]))
+    shown = np.asarray(decoded(Page(examples.page(examples.ordinary)).all("img")[0]))
     assert np.corrcoef(given.ravel(), shown.ravel())[0, 1] > 0.999
 
 
@@ -161,7 +161,7 @@ def test_a_picture_has_its_own_pairs_share_beside_that_of_all_pairs():
     value = result.pairs.query(f"{where} and repeat == 0 and sample == {sample}")["value"].item()
     own, pooled = f"{(value - cell.chance) / (1 - cell.chance):z.2f}", f"{cell.retained:z.2f}"
     assert own != pooled
-    assert f"{own}{pooled}" in Page(as_page(result)).text
+    assert f"{own}{pooled}" in Page(examples.page(examples.ordinary)).text
     figure = result.plot_cascade(view="signed", sample=sample)
     assert f"{own} ({pooled})" in [text.get_text() for text in figure.axes[0].texts]
 
@@ -174,12 +174,12 @@ def test_under_labels_the_twin_is_named_as_the_reference():
     figure = result.plot_curves()
     assert figure.axes[0].get_xticklabels()[0].get_text() == "twin"
     assert "the twin's map" in figure.get_suptitle()
-    assert "twin" not in Page(as_page(examples.ordinary())).text
+    assert "twin" not in Page(examples.page(examples.ordinary)).text
 
 
 def test_no_figure_or_reason_is_left_to_a_tooltip():
     result = examples.ordinary()
-    page = Page(as_page(result))
+    page = Page(examples.page(examples.ordinary))
     assert not [tag for tag, attributes in page.tags if "title" in attributes]
     for cell in result.summary.query("explainer == 'gradient'").itertuples():
         assert f"[{cell.retained_low:z.2f}, {cell.retained_high:z.2f}]" in page.text

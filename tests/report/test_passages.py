@@ -23,7 +23,8 @@ TEXTS = ["unwatchable <b> $x^$\nfilm", "שלום עולם fine film זה סרט"
 @cache
 def sentences():
     settings = {"explainers": ["input_x_gradient"], "metrics": ["pearson"], "views": "signed"}
-    settings |= {"tokenizer": words.tokenizer(), "words": True, "pictures": [0, 1, 2], "repeats": 1}
+    settings |= {"tokenizer": words.tokenizer(model_max_length=512), "words": True}
+    settings |= {"pictures": [0, 1, 2], "repeats": 1}
     with pytest.warns(UserWarning, match="cut to 512 tokens"):
         return examples.run(words.model("bag"), TEXTS, **settings)
 
@@ -42,7 +43,7 @@ def test_each_word_has_the_colour_of_its_value_trained_above_randomized():
     result = sentences()
     own = result.pictures.query("sample == 0")
     maps = own[own["kind"].isin(["trained", "randomized"])]["image"]
-    for html in (as_page(result), result._repr_html_()):
+    for html in (examples.page(sentences), result._repr_html_()):
         for image, (_, line) in zip(maps, lines(html)[:4], strict=True):
             assert "".join(word for word, _ in line) == "unwatchable<b>$x^$↵film"
             assert line[0][0] == "unwatchable"  # Three tokens, and one colour.
@@ -54,7 +55,7 @@ def test_each_word_has_the_colour_of_its_value_trained_above_randomized():
 
 
 def test_a_text_runs_in_the_direction_of_most_of_its_words():
-    directions = {line[0][0]: direction for direction, line in lines(as_page(sentences()))}
+    directions = {line[0][0]: direction for direction, line in lines(examples.page(sentences))}
     assert directions == {"unwatchable": "ltr", "שלום": "rtl", "a": "ltr"}
     drawn = sentences().plot_cascade(sample=1).axes[0].texts
     lefts = {text.get_text(): text.get_position()[0] for text in drawn}
@@ -67,11 +68,11 @@ def test_the_figure_draws_the_words_as_they_are_on_their_colours():
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert texts(figure).count("unwatchable") == 4 + 2 and "$" in texts(figure)
     fills = figure.axes[0].collections[0].get_facecolors()[:9, :3]
-    assert fills == pytest.approx(np.array([c for _, c in lines(as_page(sentences()))[0][1]]))
+    assert fills == pytest.approx(np.array([c for _, c in lines(examples.page(sentences))[0][1]]))
 
 
 def test_a_long_text_is_whole_in_the_page_which_says_that_the_model_saw_no_more():
-    page = as_page(sentences())
+    page = examples.page(sentences)
     assert len(lines(page)[-1][1]) == 510
     assert Page(page).text.count("The text was cut") == 1
 

@@ -13,6 +13,7 @@ from report import examples
 from report.examples import HOSTILE, Page
 from report.test_commands import command, saved
 from report.test_exports import texts
+from salcheck.criteria import TOO_COSTLY
 from salcheck.report import findings
 from salcheck.report.matrix import matrices
 from salcheck.report.page import as_page
@@ -66,13 +67,13 @@ def test_each_form_opens_with_the_answer_then_the_scorecard_then_the_evidence():
         "worst of 1 to 2 stages, 3 to",
         "gradcam, hirescam, attention, rollout.",
     ]
-    pages = Page(as_page(result)).text, Page(result._repr_html_()).text
+    pages = Page(examples.page(examples.ranked)).text, Page(result._repr_html_()).text
     for text in (" ".join(repr(result).split()), *pages):
         places = [text.index(mark) for mark in marks]
         assert places == sorted(places)
         assert not re.search(r"\b(nan|None|Not checked)\b|<NA>", text.partition("How this was")[0])
-    assert "no attention layer" not in repr(result)
-    assert all("no attention layer" in text for text in pages)
+    assert "it has no signed view" not in repr(result)
+    assert all("it has no signed view" in text for text in pages)
 
 
 def test_an_undecided_winner_is_not_said_to_depend_on_the_weights():
@@ -161,6 +162,16 @@ def test_the_latex_table_fits_the_page_of_an_article(tmp_path):
     assert "Overfull" not in log and "too large" not in log
 
 
+def test_costly_explainers_are_told_apart_and_failures_stay_listed():
+    result = edited()
+    result.problems = result.problems.copy()
+    result.problems.loc[0, "reason"] = TOO_COSTLY
+    result.problems.loc[9] = "mine", "failed", "no luck", "explainer"
+    text = repr(result)
+    assert "unless named in `explainers`: gradcam." in text and "mine failed: no luck" in text
+    assert "says why): hirescam, attention, rollout." in text
+
+
 def test_passing_only_the_top_stage_is_no_pass():
     result = edited()
     result.summary = result.summary.query("explainer != 'doubled' or stage == '3'")
@@ -175,7 +186,7 @@ def test_figures_leave_out_the_stages_that_a_refuted_explainer_never_took():
     figure = result.plot_curves()
     assert figure.axes[-1].lines[0].get_ydata() == pytest.approx([1, 1, math.nan], nan_ok=True)
     assert "retained, with its 99% interval" in texts(figure)
-    assert "1 explainer that this randomization did not test" in Page(as_page(result)).text
+    assert b"1 explainer that this randomization did not test" in examples.page(examples.ranked)
 
 
 def test_report_writes_the_scorecard_and_compare_names_both_first_tiers(tmp_path):
@@ -185,7 +196,7 @@ def test_report_writes_the_scorecard_and_compare_names_both_first_tiers(tmp_path
     assert (first / "figures/scorecard.tex").read_text() == result.to_latex()
     assert (first / "figures/scorecard.md").read_text() == result.to_markdown()
     assert (first / "figures/matrix.md").read_text() == result.to_markdown("cascading")
-    other = edited({"doubled": {"tier": 2}})
+    other = edited({"doubled": {"tier": 2}, "frozen": {"sanity": None}})
     second = saved(other, tmp_path / "b", summary=other.summary.query("explainer != 'frozen'"))
     text = " ".join(command("compare", first, second).split())
     assert f"tier 1: {BEST} (signed), doubled (signed); then {BEST} (signed)" in text

@@ -202,7 +202,9 @@ def remarks(result: RunTables, matrices: list[Matrix]) -> list[str]:
             " it and still ignores the upper layers. Add cascading."
         )
     is_even = matrices and len(matrices[0].depths) == 1  # Else the worst stages are not alike.
-    ranked = [r for r in records(result.metric_agreement) if is_even and r.randomization == main]
+    ranked = (
+        [r for r in records(result.metric_agreement) if r.randomization == main] if is_even else []
+    )
     for view, pairs in grouped((r for r in ranked if r.explainers > 2), "view").items():
         least = min(pairs, key=lambda pair: pair.tau)
         lines.append(

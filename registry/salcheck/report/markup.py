@@ -44,7 +44,7 @@ def scorecard_as_latex(result: RunTables) -> str:
         r"\centering\footnotesize\tabcolsep=4pt\belowcaptionskip=4pt",
         rf"\caption{{\footnotesize {_latex(f'{sheet.title}. {caption}')}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{lll{'r' * (len(head) - 3)}}}",
+        rf"\begin{{tabular}}{{{'l' * len(head)}}}",
         r"\toprule",
         rf"{' & '.join(head)} \\",
     ]
@@ -54,7 +54,7 @@ def scorecard_as_latex(result: RunTables) -> str:
         for (explainer, view), entries in rows:
             name = _latex(explainer)
             name = rf"\textbf{{{name}}}" if entries[0].text == "1" else name
-            lines.append(rf"{' & '.join([name, view, *map(_on_one_line, entries)])} \\[1.5pt]")
+            lines.append(rf"{' & '.join([name, view, *map(_on_one_line, entries)])} \\[2pt]")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table*}"]) + "\n"
 
 

@@ -22,7 +22,7 @@ KEY = {
     f" {LEVEL:.0%} with Holm's correction within a measure.",
     TIED: f"{TIED} marks a row that cannot be told from the best.",
     RIVAL: f"{RIVAL} marks a control that the best is not shown to beat.",
-    ABSENT.text: f"{ABSENT.text}: the measure does not apply to this row, or was not computed for it.",
+    ABSENT.text: f"{ABSENT.text}: the measure does not apply to this row, or was not computed.",
 }
 
 

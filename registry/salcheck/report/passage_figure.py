@@ -22,7 +22,7 @@ Placed = tuple[Word, str, float]
 
 def draw(figure: Figure, cascade: Cascade, fonts: list[str]) -> None:
     passage = cascade.passage(WORDS // cascade.size)
-    lines = list(_lines(passage, FontProperties(fonts, size=SIZE)))
+    lines = list(_lines(passage, FontProperties(family=fonts, size=SIZE)))
     axes = figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[])
     boxes, fills, y = [], [], 0.0
     axes.text(-LABELS, y, shortened(cascade.heading, 90), size=10)

@@ -37,8 +37,9 @@ def answer(result: RunTables) -> list[str]:
     best, lines = first[0], []
     if others := [row for row in first[1:] if (row.same_as, row.view) != key(best)]:
         lines.append(
-            f"Also in tier 1, since these samples cannot tell their faithfulness apart:"
-            f" {_some(result, others)}."
+            "Also in tier 1, since these samples cannot tell their faithfulness apart:"
+            f" {_some(result, others)}. Within a tier, the shortcut and then the cost set the"
+            " order."
         )
     lines += [*scorecard.same_maps(first), *_doubts(result, best), *_fills(result, rows)]
     if best.shortcut_low > 0:
@@ -116,7 +117,7 @@ def _nobody(result: RunTables, rows: list[Any]) -> Iterator[str]:
     if result.run["ranking"]["more_samples_may_help"]:
         yield "More samples may help: at least one is out only for lack of evidence."
     else:
-        yield "More samples are unlikely to help: none is out only for lack of evidence."
+        yield "More samples are unlikely to help: narrower intervals would let none in."
 
 
 def _some(result: RunTables, rows: list[Any]) -> str:

@@ -23,7 +23,7 @@ CAUSES = {
     "imported": ("imported", "imported, so not testable"),
 }
 TERMS = {
-    "view": "a map's absolute values (magnitude), or its values for and against the score (signed).",
+    "view": "a map's absolute values (magnitude), or its values with their signs (signed).",
     "tier": "1 holds the eligible rows that cannot be told from the most faithful of them, 2 the"
     " next. A row is eligible, and not out, if its faithfulness is above 0 and above every"
     " control's, it does not fail sanity, and its shortcut, if there is one, is above 0.",
@@ -45,7 +45,7 @@ TERMS = {
 
 
 def whole(result: RunTables) -> Sheet:
-    """Every row. A criterion that no row has a value for is left out."""
+    """Every row. A criterion that no explainer has a value for is left out."""
     rows = records(result.scorecard)
     columns = {
         "tier": [_tier(row) for row in rows],
@@ -56,7 +56,8 @@ def whole(result: RunTables) -> Sheet:
         "instability": _estimates(rows, "instability"),
         "seconds": [Entry(_seconds(row.seconds)) for row in rows],
     }
-    columns = {name: own for name, own in columns.items() if set(own) != {BLANK}}
+    tried = [index for index, row in enumerate(rows) if row.kind != "control"] or [0]
+    columns = {name: own for name, own in columns.items() if any(own[i] != BLANK for i in tried)}
     lines = {key(row): [own[i] for own in columns.values()] for i, row in enumerate(rows)}
     caption = "Brackets hold 95% intervals"
     if "sanity" in columns and (level := facts.level(result.run, cascading(result))) != "95%":
@@ -121,7 +122,10 @@ def same_maps(rows: list[Any]) -> Iterator[str]:
     for (first, view), same in grouped((r for r in rows if r.same_as), "same_as", "view").items():
         found.setdefault((first, *(row.explainer for row in same)), []).append(view)
     for labels, views in found.items():
-        yield f"{joined(labels)} give the same {joined(views)} maps on the trained model: count them as one."
+        yield (
+            f"{joined(labels)} give the same {joined(views)} maps on the trained model: count them"
+            " as one."
+        )
 
 
 def no_shortcut(result: RunTables) -> Iterator[str]:
