@@ -3,7 +3,7 @@
 from typing import Any
 
 from salcheck.report.wording import counted, joined, number
-from salcheck.stats.verdicts import AUTO_LEVEL
+from salcheck.values import LOOKS
 
 Run = dict[str, Any]
 
@@ -39,7 +39,7 @@ def is_ranking(run: Run) -> bool:
 def level(run: Run, randomization: str) -> str:
     """That of a randomization's intervals, which are wider where they were looked at repeatedly."""
     is_auto = any(s.get("auto") for s in run["stages"] if s["randomization"] == randomization)
-    return f"{AUTO_LEVEL:.0%}" if is_auto else "95%"
+    return f"{1 - 0.05 / len(LOOKS):.0%}" if is_auto else "95%"
 
 
 def levels(run: Run) -> str:
