@@ -139,6 +139,7 @@ def test_twelve_explainers_by_fourteen_stages_of_noise_stay_a_few_megabytes():
         cell | {"explainer": explainer, "view": view, "stage": stage, "metric": metric}
         for (explainer, view), stage, metric in product(maps, stages, "abc")
     )
+    result.run["stages"] = [result.run["stages"][-1] | {"stage": stage} for stage in stages]
     rows = []
     for sample in range(4):
         rows.append(("input", "", "", "", "", sample, 0, rng.random((3, 112, 112))))
