@@ -180,6 +180,15 @@ def test_passing_only_the_top_stage_is_no_pass():
     assert "it took only 1 of 2 stages" in found["doubled"][1]
 
 
+def test_a_recommended_view_is_not_said_to_fail_with_the_other():
+    result = edited()
+    own = result.summary[result.summary["explainer"] == BEST]
+    other = own.assign(view="magnitude", verdict="insensitive")
+    result.summary = pd.concat([other, result.summary], ignore_index=True)
+    found = findings.by_explainer(result, matrices(result))
+    assert found[BEST][0] == "Magnitude view: fails. Signed view: passes."
+
+
 def test_figures_leave_out_the_stages_that_a_refuted_explainer_never_took():
     result = examples.ranked()
     assert len(result.plot_cascade().axes[0].images) == 2 + 3 + 3 + 2

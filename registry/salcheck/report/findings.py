@@ -155,11 +155,13 @@ def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[st
         for p in records(result.problems)
         if p.kind == "explainer"
     }
-    findings = {}
+    findings, is_ranking = {}, facts.is_ranking(result.run)
     for plugin in result.run["suite"]["explainers"]:
         label = plugin["label"]
         if judged := [cell for cell in cells.get(label, ()) if cell.verdict]:
             findings[label] = list(_sentences(judged, matrices[0].randomization))
+            if is_ranking:
+                findings[label][0] = _outcome_by_view(judged)
             if plugin.get("ignores_target"):
                 findings[label].append(_about_ignored_target(result, label))
         elif label in cells:
@@ -169,7 +171,6 @@ def by_explainer(result: RunTables, matrices: list[Matrix]) -> dict[str, list[st
             findings[label] = [f"Not checked: {excuse}."]
     for label in facts.imported(result.run):
         findings[label] = ["No verdict: maps made elsewhere cannot follow a randomized model."]
-    is_ranking = facts.is_ranking(result.run)
     return {label: lines for label, lines in findings.items() if label in cells or not is_ranking}
 
 
@@ -327,6 +328,15 @@ def _outcome(views: dict[str, list[Any]], fails_elsewhere: bool) -> str:
     if verdicts & FAILING:
         return "Fails."
     return "Passes." if verdicts == {"sensitive"} else "Undecided."
+
+
+def _outcome_by_view(cells: list[Any]) -> str:
+    """A ranking judges each view alone: one may be recommended while the other fails."""
+    views = grouped((c for c in cells if c.randomization == cells[0].randomization), "view")
+    outcomes = {view: _outcome({view: row}, False) for view, row in views.items()}
+    if len(set(outcomes.values())) == 1:
+        return outcomes[cells[0].view]
+    return " ".join(f"{view.capitalize()} view: {text.lower()}" for view, text in outcomes.items())
 
 
 def _about_view(view: str, cells: list[Any]) -> str:

@@ -83,15 +83,16 @@ def _is_above(row: Any, best: Any) -> bool:
 
 
 def _doubts(result: RunTables, best: Any) -> Iterator[str]:
+    name = scorecard.names(result, [best])[0]
     if best.sanity != "sensitive":
         cell = scorecard.worst_cells(result)[key(best)]
         yield (
-            f"Whether {best.explainer} depends on the weights is still undecided. No stage refutes"
+            f"Whether {name} depends on the weights is still undecided. No stage refutes"
             f" it, but at stage {cell.stage}, by {cell.metric}, {cell.reason}."
         )
     failing = (c for c in records(result.summary) if key(c) == key(best) and c.verdict in FAILING)
     if under := grouped(failing, "randomization"):
-        yield f"{best.explainer} fails under {joined(under)}, which the ranking does not count."
+        yield f"{name} fails under {joined(under)}, which the ranking does not count."
 
 
 def _fills(result: RunTables, rows: list[Any]) -> Iterator[str]:

@@ -31,7 +31,8 @@ TERMS = {
     " highest are removed, rather than its lowest. Higher is better; a random map has 0.",
     "sanity": "the randomization check: a map must change when the weights are redrawn from the"
     " output down. The number is the share retained at the worst stage: 1 if nothing changed, 0"
-    " by chance. A row passes below {threshold:g} and fails above; else it is undecided.",
+    " by chance. A row passes below {threshold:g} and fails above, is mixed if the metrics"
+    " disagree, and is otherwise undecided.",
     "shortcut": "whether the map finds a planted mark that a fine-tuned copy of the model relies"
     " on, rather than one that it ignores: 1 at best, 0 for a map that ignores the model. It"
     " concerns that copy and a local, known signal.",

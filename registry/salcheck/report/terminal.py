@@ -85,14 +85,14 @@ def _scorecard(result: RunTables, width: int) -> Iterator[RenderableType]:
                 *(f"{e.text} {e.interval * (h == 'faithfulness')}".rstrip() for h, e in entries),
             ]
         )
-    widths = [min(LABEL_WIDTH, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     count = max(6, sum(end - 2 <= width for end in accumulate(each + 2 for each in widths)))
     rows = (
         [plain(text, "bold" if line[2] == "1" else "") for text in line[:count]]
         for line in lines[1:]
     )
     made = table(lines[0][:count], rows)
-    made.columns[0].max_width = LABEL_WIDTH
+    made.columns[0].max_width = max(12, width - sum(each + 2 for each in widths[1:count]))
     caption = ". Brackets hold 95% intervals; a dash is not computed. The page has every row."
     yield from section(sheet.title, made, caption=caption)
     if folded := scorecard.folded(result):
