@@ -114,7 +114,7 @@ class Job:
     def measure_columns(self, comparison: Comparison) -> list[Column]:
         subject, _, against = comparison
         is_stage = against in self.variants and not self.scope.is_ranking
-        if not self.measures or not (against == ITSELF or is_stage):
+        if subject == SCORES or not self.measures or not (against == ITSELF or is_stage):
             return []
         is_signed = self.plugin(subject).traits.signed
         return [

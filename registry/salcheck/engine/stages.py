@@ -57,6 +57,7 @@ class PlannedStage:
             "randomization": self.randomization.label,
             "stage": self.stage.name,
             "repeats": self.least_repeats,
+            "auto": self.is_auto,
             "tensors": [name for name in self.tensors if not (kept and is_statistic(name))],
             "statistics": statistics if any(map(is_statistic, self.tensors)) else None,
             "rescaled": statistics == "rescale",

@@ -1,7 +1,9 @@
 """What a report is made from: a run's tables, and their rows as plain records."""
 
+from collections import namedtuple
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -52,9 +54,16 @@ class RunTables:
 
 def records(table: pd.DataFrame) -> list[Any]:
     """Named tuples, which are quicker to group than a DataFrame. Missing words are empty."""
-    words = [name for name in ("verdict", "reason", "versus_control") if name in table]
-    filled = {name: [w if isinstance(w, str) else "" for w in table[name]] for name in words}
-    return list(table.assign(**filled).itertuples(index=False))
+    columns = {name: column.tolist() for name, column in table.items()}
+    for name in columns.keys() & {"verdict", "reason", "versus_control"}:
+        columns[name] = [word if isinstance(word, str) else "" for word in columns[name]]
+    return list(map(_record_type(*columns)._make, zip(*columns.values(), strict=True)))
+
+
+@cache
+def _record_type(*names: str) -> Any:
+    """Making the class takes longer than filling it."""
+    return namedtuple("Record", names, rename=True)
 
 
 def grouped(rows: Iterable[Any], *fields: str) -> dict[Any, list[Any]]:

@@ -100,11 +100,18 @@ class Result(RunTables):
         return plot_curves(self, randomization, view, metric)
 
     def to_markdown(self, randomization: str | None = None) -> str:
-        """The matrices and measures, with intervals: of each randomization, or the one named."""
+        """The matrices and measures, with intervals: of each randomization, or the one named.
+
+        A ranking gives its scorecard, unless a randomization is named.
+        """
+        if randomization is None and not self.scorecard.empty:
+            return markup.scorecard_as_markdown(self)
         return markup.as_markdown(self, self._matrices(randomization))
 
     def to_latex(self, randomization: str | None = None) -> str:
-        """As `to_markdown`, in LaTeX. The tables need the package booktabs."""
+        """As `to_markdown`, in LaTeX. It needs the packages booktabs and graphicx."""
+        if randomization is None and not self.scorecard.empty:
+            return markup.scorecard_as_latex(self)
         return markup.as_latex(self, self._matrices(randomization))
 
     def _matrices(self, randomization: str | None) -> list[Matrix]:

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from salcheck.experiment import Ranking
 from salcheck.stats.differences import paired
 from salcheck.stats.intervals import Estimate, estimate, mean_of
 from salcheck.stats.measures import compared
 from salcheck.stats.verdicts import FAILING, LEAST_GROUPS, WORST_FIRST, joint_verdict
 from salcheck.values import SHORTCUT, TRAINED, Comparison, Computed, Named, Values
+
+if TYPE_CHECKING:  # A saved result opens without torch.
+    from salcheck.experiment import Ranking
 
 SCORECARD = [
     *("explainer", "view", "eligible", "reason", "tier", "sanity", "retained"),
@@ -54,7 +56,7 @@ class Scorecard:
     """`rows` go from the most faithful down. `cells` are the rows of the summary so far."""
 
     def __init__(
-        self, run: Computed, cells: list[Cell], ranking: Ranking, has_no_shortcut: bool
+        self, run: Computed, cells: list[Cell], ranking: "Ranking", has_no_shortcut: bool
     ) -> None:
         self._run, self._ranking = run, ranking
         self._stages = {each.name for each in run.stages if each.randomization == ranking.cascading}
