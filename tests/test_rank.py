@@ -91,6 +91,7 @@ def test_the_exact_attribution_is_recommended_and_each_fake_fails_for_its_own_re
 def test_work_goes_only_to_rows_that_can_win_unless_it_is_to_be_complete():
     stages = ranked(False).summary.groupby("explainer")["stage"].nunique()
     assert stages.to_dict() == {"copied": 1, "exact": 2}
+    assert ranked(False).verdicts.set_index("explainer").loc["copied", "verdict"] == "unchanged"
     card = ranked(True).scorecard.set_index("explainer").drop("deviation")
     assert card[["sanity", "retained", "shortcut", "instability"]].notna().all(axis=None)
     assert card["tier"].dropna().to_dict() == {"exact": 1, "blurred": 2}

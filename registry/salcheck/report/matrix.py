@@ -6,7 +6,6 @@ from typing import Any
 from salcheck.report import facts
 from salcheck.report.tables import RunTables, grouped, records
 from salcheck.report.wording import ranged
-from salcheck.stats.overview import worst_stages
 
 
 @dataclass(frozen=True)
@@ -59,15 +58,12 @@ class Matrix:
 
 def matrices(result: RunTables) -> list[Matrix]:
     """First comes the one that sums an explainer up: the cascade, else one with verdicts."""
-    worst, found = grouped(records(worst_stages(result.summary)), "randomization"), []
+    worst, found = grouped(records(result.worst_stages), "randomization"), []
     for plugin in result.run["suite"]["randomizations"]:
         if cells := worst.get(plugin["label"]):
             stages = [s for s in result.run["stages"] if s["randomization"] == plugin["label"]]
             own = result.summary[result.summary["randomization"] == plugin["label"]]
             depths = own.groupby(["explainer", "view"])["stage"].nunique().to_dict()
-            cells = [
-                _so_far(cell, depths[cell.explainer, cell.view], len(stages)) for cell in cells
-            ]
             matrix = Matrix(
                 plugin["label"],
                 plugin["description"],
@@ -82,10 +78,3 @@ def matrices(result: RunTables) -> list[Matrix]:
             rank = not matrix.judged, plugin["name"] != "cascading", plugin["name"] == "full"
             found.append((rank, matrix))
     return [matrix for _, matrix in sorted(found, key=lambda pair: pair[0])]
-
-
-def _so_far(cell: Any, taken: int, stages: int) -> Any:
-    """A ranking stops early for a row that cannot win. Its top stages alone are no pass."""
-    if cell.verdict != "sensitive" or taken == stages:
-        return cell
-    return cell._replace(verdict="inconclusive", reason=f"it took only {taken} of {stages} stages")

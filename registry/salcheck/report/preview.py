@@ -8,9 +8,7 @@ from salcheck.report.facts import imported, is_text, model_and_data
 from salcheck.report.text import listing, plain
 from salcheck.report.wording import counted
 
-NOTHING_ODD = (
-    "Tried on the model: samples are independent, the gradient is whole, and all positions count."
-)
+NOTHING_ODD = "Tried on the model: samples are independent, the gradient is whole, and {} count."
 
 
 def show(run: dict[str, Any], out: Console) -> None:
@@ -44,7 +42,8 @@ def show(run: dict[str, Any], out: Console) -> None:
     training = f", and the training of {run['retrained']} or more models" * bool(run["retrained"])
     facts["estimated time"] = f"about {duration(run['seconds'])}{training}"
     out.print(listing(facts))
-    for finding in model["findings"] or [NOTHING_ODD]:
+    counts = "all tokens but padding and special ones" if is_text(run) else "all positions"
+    for finding in model["findings"] or [NOTHING_ODD.format(counts)]:
         out.print(plain(finding))
     for plugin, status, reason in run["problems"]:
         out.print(plain(f"{plugin} {status}: {reason}"))

@@ -1,6 +1,6 @@
 """What a report is made from: a run's tables, and their rows as plain records."""
 
-from collections import namedtuple
+from collections import Counter, namedtuple
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -40,6 +40,12 @@ class RunTables:
         """The explainers and views of `rank`'s first tier, the best first."""
         first = self.scorecard[self.scorecard["tier"].eq(1).fillna(False)]
         return list(zip(first["explainer"], first["view"], strict=True))
+
+    @property
+    def worst_stages(self) -> pd.DataFrame:
+        """The summary's row at the worst stage, for each explainer, view and metric."""
+        stages = Counter(stage["randomization"] for stage in self.run["stages"])
+        return overview.worst_stages(self.summary, stages if "ranking" in self.run else None)
 
     @property
     def metric_agreement(self) -> pd.DataFrame:

@@ -53,7 +53,7 @@ class Result(RunTables):
             raise SalcheckError(
                 f"the summary has no column {values!r}. {suggest(values, self.summary.columns)}"
             )
-        cells = self.summary if by_stage else overview.worst_stages(self.summary)
+        cells = self.summary if by_stage else self.worst_stages
         down = ["explainer", "view", *["metric"] * by_stage]
         across = ["randomization", "stage" if by_stage else "metric"]
         rows, columns = (
@@ -67,7 +67,7 @@ class Result(RunTables):
     @property
     def verdicts(self) -> pd.DataFrame:
         """A verdict for each explainer, view and randomization, over its stages and metrics."""
-        return overview.verdicts(self.summary)
+        return overview.verdicts(self.worst_stages)
 
     @property
     def ok(self) -> bool:

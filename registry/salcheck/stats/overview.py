@@ -1,6 +1,6 @@
 """Sums a summary up: worst stages, a verdict for each explainer, and what a suite demanded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -10,22 +10,30 @@ import pandas as pd
 from salcheck.settings import Requirement
 from salcheck.stats.verdicts import WORST_FIRST, joint_verdict
 
+def worst_stages(summary: pd.DataFrame, stages: Mapping[str, int] | None = None) -> pd.DataFrame:
+    """For each explainer, view, randomization and metric, the row of its worst stage.
 
-def worst_stages(summary: pd.DataFrame) -> pd.DataFrame:
-    """For each explainer, view, randomization and metric, the row of its worst stage."""
+    A ranking stops early for a row that cannot win, and it takes all the `stages` to pass.
+    """
     keys = ["explainer", "view", "randomization", "metric"]
     ranked = summary.assign(
         _rank=summary["verdict"].map({verdict: i for i, verdict in enumerate(WORST_FIRST)}),
         _place=summary.groupby(keys, sort=False).ngroup(),
     ).sort_values(["_place", "_rank", "retained"], ascending=[True, True, False], kind="stable")
-    return ranked.drop_duplicates("_place")[summary.columns].reset_index(drop=True)
+    worst = ranked.drop_duplicates("_place")[summary.columns].reset_index(drop=True)
+    taken = np.bincount(ranked["_place"].to_numpy(int))
+    wanted = np.array([(stages or {}).get(name, 0) for name in worst["randomization"]])
+    for row in np.flatnonzero((taken < wanted) & (worst["verdict"] == "sensitive").to_numpy(bool)):
+        reason = f"it took only {taken[row]} of {wanted[row]} stages"
+        worst.loc[row, ["verdict", "reason"]] = "inconclusive", reason
+    return worst
 
 
-def verdicts(summary: pd.DataFrame) -> pd.DataFrame:
+def verdicts(worst_cells: pd.DataFrame) -> pd.DataFrame:
     """A row for each explainer, view and randomization, with its worst metric and stage."""
     keys, rows = ["explainer", "view", "randomization"], []
     order = {verdict: i for i, verdict in enumerate(WORST_FIRST)}
-    for names, cells in worst_stages(summary).groupby(keys, sort=False):
+    for names, cells in worst_cells.groupby(keys, sort=False):
         worst = min(cells.itertuples(), key=lambda c: (order.get(c.verdict, 0), -c.retained))
         verdict = joint_verdict(cells["verdict"])
         rows.append((*names, verdict, worst.metric, worst.stage, worst.retained, worst.reason))

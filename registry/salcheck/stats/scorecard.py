@@ -134,7 +134,7 @@ class Scorecard:
         }
         if unbeaten := {name: gap for name, gap in gaps.items() if not gap.low > 0}:
             name = min(unbeaten, key=lambda name: unbeaten[name].mean)
-            is_near = bool(unbeaten[name].mean > 0)
+            is_near = all(gap.high > 0 for gap in unbeaten.values())
             how = "cannot be told from" if unbeaten[name].high > 0 else "is no higher than"
             yield "faithfulness", f"its faithfulness {how} {name}.", is_near
         if row.subject in run.imported:
@@ -147,7 +147,7 @@ class Scorecard:
         if is_whole and all(cell["verdict"] == "undefined" for cell in row.cells):
             yield "undefined", "the cascade of randomized models gives it no verdict.", False
         if row.shortcut.low <= 0:
-            yield "shortcut", "it is not shown to find a planted shortcut.", row.shortcut.mean > 0
+            yield "shortcut", "it is not shown to find a planted shortcut.", row.shortcut.high > 0
 
     def _give_tiers(self) -> None:
         left, tier = [row for row in self.rows if not row.failed and row.is_tested], 0
