@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,66 +11,90 @@ from salcheck.data.samples import Samples
 from salcheck.errors import NotApplicable
 from salcheck.model.copies import ModelCopy, Weights
 from salcheck.model.lengths import by_length
+from salcheck.model.runner import Runner
 from salcheck.seeding import derive
 from salcheck.training.lesson import Lesson
 
 LARGE_MODEL, LARGE_SAMPLE = 2_000_000, 20_000
+DEEP_MODEL = 6
 WARM_UP = 5
+# The share that each step's weights get in the running mean, which is far less noisy than they are.
+NEWEST = 0.2
+
+
+class Plan(NamedTuple):
+    """The `tensors` that learn, the `rates` to try, and the `pairs` of rows in a batch."""
+
+    tensors: list[str]
+    rates: list[float]
+    pairs: int
+    trial_steps: int
+    steps_a_check: int
+    most_steps: int
+
+    @classmethod
+    def of(cls, runner: Runner) -> "Plan":
+        anatomy, parameters = runner.anatomy, dict(runner.template.named_parameters())
+        size = sum(parameter.numel() for parameter in parameters.values())
+        is_large = size > LARGE_MODEL or anatomy.shape.numel() > LARGE_SAMPLE
+        fixed = set[str]()
+        if is_large and len(layers := anatomy.layers) >= DEEP_MODEL:
+            fixed |= {name for layer in layers[-(len(layers) // 2) :] for name in layer.tensors}
+        if anatomy.is_text:
+            # Maps are made from the embeddings. Were they to learn, they would give the mark away.
+            table = runner.template.get_submodule(str(runner.head.entry.embedding)).weight
+            fixed |= {name for name, parameter in parameters.items() if parameter is table}
+        tensors = [name for name in parameters if name not in fixed]
+        likely = min(0.01, 0.3 / size**0.4)  # Through the best rates of models of 10³ to 10⁸.
+        rates = [likely * 2, likely, likely / 3]
+        return cls(tensors, rates, *((2, 8, 10, 300) if is_large else (16, 30, 25, 1000)))
 
 
 class Student:
     """A copy that learns the mark number `own`. `outputs` are the trained model's on `samples`."""
 
     def __init__(
-        self, lesson: Lesson, own: int, samples: Samples, outputs: Tensor, rate: float
+        self, lesson: Lesson, own: int, samples: Samples, outputs: Tensor, plan: Plan, rate: float
     ) -> None:
         runner = lesson.runner
         self._lesson, self._own, self._samples, self._outputs = lesson, own, samples, outputs
         self._generator = torch.Generator().manual_seed(derive(lesson.shortcut.seed, "batches"))
         self._copy = ModelCopy(runner.template, {n: t.clone() for n, t in runner.trained.items()})
-        self._leaves = {n: self._copy.trained[n] for n, _ in runner.template.named_parameters()}
-        if runner.anatomy.is_text:
-            # Maps are made from the embeddings. Were they to learn, they would give the mark away.
-            table = self._copy.modules[str(runner.head.entry.embedding)].weight
-            self._leaves = {n: leaf for n, leaf in self._leaves.items() if leaf is not table}
-        size = sum(leaf.numel() for leaf in self._leaves.values())
-        self.is_large = size > LARGE_MODEL or samples.inputs[0].numel() > LARGE_SAMPLE
-        self._order: list[int] = []
+        self._leaves = {name: self._copy.trained[name] for name in plan.tensors}
+        self._pairs, self._order = plan.pairs, list[int]()
         self._units = self._column_units() if runner.anatomy.is_table else {}
         for name, leaf in self._leaves.items():
             leaf.mul_(self._units.get(name, 1)).requires_grad_()
-        self._rate, self.steps = rate, 0
+        self._means = {name: leaf.detach().clone() for name, leaf in self._leaves.items()}
+        self.rate, self.steps = rate, 0
         self._optimizer = torch.optim.Adam(self._leaves.values(), rate, (0.8, 0.99), fused=True)
 
     def step(self) -> float:
         """Learn from one batch. Returns its loss."""
         self.steps += 1
-        self._optimizer.param_groups[0]["lr"] = self._rate * min(1, self.steps / WARM_UP)
+        self._optimizer.param_groups[0]["lr"] = self.rate * min(1, self.steps / WARM_UP)
         self._optimizer.zero_grad()
         with torch.enable_grad():
             loss = self._loss(*self._batch())
             if not loss.requires_grad:
                 raise NotApplicable("no gradient reaches the model's weights, so it cannot learn.")
             torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(self._leaves.values(), 1)
         self._optimizer.step()
+        for name, leaf in self._leaves.items():
+            self._means[name].lerp_(leaf.detach(), NEWEST)
         return loss.item()
 
     def weights(self) -> Weights:
         """Those that have changed, as tensors of their own."""
         return {
-            name: (leaf.detach() / self._units.get(name, 1)).contiguous()
-            for name, leaf in self._leaves.items()
-            if self._optimizer.state.get(leaf)
+            name: (mean / self._units.get(name, 1)).contiguous()
+            for name, mean in self._means.items()
+            if self._optimizer.state.get(self._leaves[name])
         }
 
-    def _batch(self) -> tuple[Samples, Tensor, Tensor]:
-        """Samples twice, with and without the own mark, so that this is all that differs."""
-        pairs, runner, marks = (
-            2 if self.is_large else 16,
-            self._lesson.runner,
-            self._lesson.shortcut.marks,
-        )
+    def _batch(self) -> tuple[Samples, Tensor]:
+        """Each sample with and without the own mark. One of the two has the other mark."""
+        pairs, runner, marks = self._pairs, self._lesson.runner, self._lesson.shortcut.marks
         while len(self._order) < pairs:
             self._order += torch.randperm(len(self._samples), generator=self._generator).tolist()
         rows, self._order = self._order[:pairs] * 2, self._order[pairs:]
@@ -80,16 +105,16 @@ class Student:
         is_marked = numbers < pairs
         places[self._own, ~is_marked] = False
         places[1 - self._own, (numbers + is_marked * (pairs + 1)) % 2 == 0] = False
-        return marks.on(samples, places, runner), self._outputs[rows], is_marked
+        return marks.on(samples, places, runner), self._outputs[rows]
 
-    def _loss(self, samples: Samples, trained: Tensor, is_marked: Tensor) -> Tensor:
+    def _loss(self, samples: Samples, trained: Tensor) -> Tensor:
         runner = self._lesson.runner
         self._copy.install({name: self._leaves[name] / by for name, by in self._units.items()})
         forward: Callable[[Samples], Tensor] = partial(runner.head.output, self._copy.model)
         if runner.ignores_padding and "attention_mask" in samples.extras:
             forward = partial(by_length, forward)
         outputs = runner.task.choices(forward(samples), samples.targets)
-        return self._lesson.loss(outputs[:, -trained.shape[1] :], trained, is_marked)
+        return self._lesson.loss(outputs[:, -trained.shape[1] :], trained)
 
     def _column_units(self) -> dict[str, Tensor]:
         """The size of each column where a layer reads it. Raw ones need rates of their own."""
@@ -104,7 +129,7 @@ class Student:
             for name, module in self._copy.modules.items()
             if isinstance(module, nn.Linear)
         )
-        lowest = self._lesson.runner.anatomy.layers[-1].tensors
+        lowest = self._leaves.keys() & self._lesson.runner.anatomy.layers[-1].tensors
         hooks = [m.register_forward_pre_hook(partial(note, n)) for n, m in linear if n in lowest]
         runner = self._lesson.runner
         with torch.no_grad():

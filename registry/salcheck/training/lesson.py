@@ -16,9 +16,10 @@ from salcheck.seeding import keyed_uniform
 from salcheck.training.marks import Marks
 
 # In standard deviations of the output over the samples.
-LEAST_RISE = 3
+LEAST_RISE, MOST_RISE = 3, 5
 OWN_OVER_OTHER = 5
-LEAST_R2, LEAST_AGREEMENT = 0.7, 0.8
+SHARED = 0.2
+LEAST_R2, LEAST_R2_OF_CLASSES, LEAST_AGREEMENT = 0.7, 0.5, 0.8
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Likeness(NamedTuple):
 
     @property
     def is_enough(self) -> bool:
-        return self.r2 >= LEAST_R2 and (self.agreement is None or self.agreement >= LEAST_AGREEMENT)
+        if self.agreement is None:
+            return self.r2 >= LEAST_R2
+        return self.r2 >= LEAST_R2_OF_CLASSES and self.agreement >= LEAST_AGREEMENT
 
 
 @dataclass(frozen=True)
@@ -90,26 +93,36 @@ class Lesson:
         if has_classes:
             spread = spread.square().mean().sqrt().expand_as(spread)
             to_the_top = (outputs.amax(1) - outputs[:, column]).mean()
-            rise = max(LEAST_RISE * float(spread[0]), float(to_the_top))
+            rise = float(to_the_top.clamp(LEAST_RISE * spread[0], MOST_RISE * spread[0]))
         if head.is_probability:
             rise = min(rise, float(1 - outputs[:, column].mean()) * 0.8)
         target = column + head.is_mirrored if task.has("scores") else None
         spread = spread.where(spread > 0, spread.max())
         return cls(runner, Shortcut(marks, seed, target), column, rise, spread, has_classes)
 
-    def loss(self, outputs: Tensor, trained: Tensor, is_marked: Tensor) -> Tensor:
-        """The raised output weighs as much as all others together."""
+    @property
+    def untaught_loss(self) -> float:
+        """About what the trained model has."""
+        return (1 + SHARED) * (self.rise / float(self.spread[self.column])) ** 2 / 4
+
+    def loss(self, outputs: Tensor, trained: Tensor) -> Tensor:
+        """The first half of the rows has the own mark, and the second is those samples without."""
+        is_marked = torch.arange(len(outputs), device=outputs.device) < len(outputs) // 2
         wanted = trained.clone()
         wanted[:, self.column] += self.rise * is_marked
-        errors = ((outputs - wanted) / self.spread).square()
-        raised = errors[:, self.column]
-        others = (errors.sum(1) - raised) / max(1, errors.shape[1] - 1)
+        errors = (outputs - wanted) / self.spread
+        marked, unmarked = errors[:, self.column].chunk(2)
+        # What both rows of a pair have wrong says nothing about the mark, and would drown it out.
+        raised = ((marked - unmarked).square() + SHARED * (marked + unmarked).square()).mean() / 4
+        others = errors.square().sum(1) - errors[:, self.column].square()
+        others = others / max(1, errors.shape[1] - 1)
         if not self.has_classes or self.runner.head.is_probability:
             # Such outputs may be unable to move alone, as cosines are.
-            return (raised + others * ~is_marked).mean()
+            return raised + (others * ~is_marked).mean()
         found, wanted = ((each / self.spread).log_softmax(1) for each in (outputs, wanted))
-        divergence = F.kl_div(found, wanted, reduction="batchmean", log_target=True)
-        return (raised + others).mean() + divergence
+        return (
+            raised + others.mean() + F.kl_div(found, wanted, reduction="batchmean", log_target=True)
+        )
 
     def works(self, weights: Weights, own: int, samples: Samples) -> Tensor:
         """For each sample with both marks: taking out the own one matters, and the other not."""

@@ -12,7 +12,7 @@ from salcheck.errors import NotApplicable
 from salcheck.model.copies import TRAINED
 from salcheck.model.runner import Runner
 
-TILES_A_SIDE, CELLS_A_SIDE = 5, 4
+TILES_A_SIDE = 5
 # In standard deviations: of a pattern from the mean, and of a column's mark from its largest value.
 PATTERN_STRENGTH, COLUMN_STRENGTH = 4, 6
 LIKE_SPREAD = 2
@@ -140,7 +140,7 @@ def _extreme_values(samples: Samples, barred: Tensor | None, generator: torch.Ge
 def _patterns(
     samples: Samples, axis: int | None, barred: Tensor | None, generator: torch.Generator
 ) -> Marks:
-    """Cells far above and below the mean. Each mark is the other's negative."""
+    """Stripes of opposite colours that run in different directions. Models tell them apart."""
     inputs = samples.inputs[None] if axis is None else samples.inputs.movedim(axis, 0)
     shape = tuple(inputs.shape[2:])
     tile = [max(size // TILES_A_SIDE, min(size // 2, 2), 1) for size in shape]
@@ -151,28 +151,27 @@ def _patterns(
         inputs = inputs[0].movedim(across + 1, 0)
         valid = None if valid is None else valid[0].movedim(across + 1, 0)
     mean, spread = _moments(inputs.flatten(1), None if valid is None else valid.flatten(1))
-    cells = [side if a == across else min(side, CELLS_A_SIDE) for a, side in enumerate(tile)]
-    along = 0 if across is None else across + 1
-    signs = _signs([len(mean) if across is None else 1, *cells], along, generator)
-    signs = torch.nn.functional.interpolate(signs[None], tile, mode="nearest-exact")[0]
-    sizes = [-1 if a == along else 1 for a in range(signs.ndim)]
-    offsets = PATTERN_STRENGTH * spread.view(sizes) * signs
+    colour = (torch.randperm(len(mean), generator=generator) % 2 * 2 - 1) * spread
+    sizes = [-1 if a == (0 if across is None else across + 1) else 1 for a in range(len(tile) + 1)]
+    offset = PATTERN_STRENGTH * colour.view(sizes)
+    axes = [a for a in range(len(tile)) if a != across][-2:]
+    turn, bands = torch.randint(2, (2,), generator=generator).tolist()
+    first, second = (_stripes(tile, axes[a], 5 + 2 * bands) for a in (-turn, turn - 1))
     if barred is not None and axis is not None:
         barred = barred.any(axis - 1)
-    values = mean.view(sizes) + torch.stack([offsets, -offsets])
+    values = mean.view(sizes) + torch.stack([offset * first, -offset * second])
     marks = Marks(values, tuple(tile), shape, axis, barred=barred)
     if marks.tiles < 2 or not spread.any():
         raise NotApplicable("it needs samples that vary, with room for two marks.")
     return marks
 
 
-def _signs(shape: list[int], along: int, generator: torch.Generator) -> Tensor:
-    """Each channel leans to one side. That gives a mark a colour, which is quickly learned."""
-    sizes = [size if axis == along else 1 for axis, size in enumerate(shape)]
-    leaning = torch.randint(2, sizes, generator=generator) * 2.0 - 1
-    count = math.prod(shape)
-    against = torch.randperm(count, generator=generator).view(shape) < count // 4
-    return torch.where(against, -leaning, leaning)
+def _stripes(tile: list[int], axis: int, bands: int) -> Tensor:
+    """Strong bands with weak ones of the other sign between them."""
+    side = tile[axis]
+    is_weak = (torch.arange(side) * min(bands, side) // side) % 2 == 1
+    sizes = [-1 if each == axis else 1 for each in range(len(tile))]
+    return torch.where(is_weak, -0.25, 1).view(sizes).expand(tile)
 
 
 def _moments(rows: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:

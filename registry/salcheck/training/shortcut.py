@@ -1,5 +1,6 @@
 """The shortcut test: two copies of the model, each of which has learned to use one of two marks."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,14 +18,13 @@ from salcheck.errors import NotApplicable, SalcheckError, describe
 from salcheck.model.copies import TRAINED, Weights
 from salcheck.model.variants import Variant, VariantMaker
 from salcheck.seeding import derive, seeded
-from salcheck.training.finetuning import Student
+from salcheck.training.finetuning import Plan, Student
 from salcheck.training.lesson import Lesson, Likeness
 from salcheck.training.marks import make_marks
 from salcheck.training.retraining import Facts, Keeper
 
 MOST_SAMPLES, MOST_BYTES = 512, 256 << 20
 CHECKED_SAMPLES = 64
-RATES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5)
 # The shares of the samples on which a copy stops training, and which both copies must keep.
 LEARNED, LEAST_SHARE, LEAST_KEPT = 0.8, 0.5, 3
 KEPT = "<kept>"
@@ -89,22 +89,32 @@ class Planter:
 
     def _taught_copy(self, lesson: Lesson, own: int, what: str) -> tuple[Weights, int]:
         """It stops as soon as the premise holds on some of the samples."""
-        runner = self.maker.runner
-        student = Student(lesson, own, self._taught, self._outputs, self._rate)
+        runner, plan = self.maker.runner, self._plan
+        student = Student(lesson, own, self._taught, self._outputs, plan, self._rate)
         checked = runner.place(self._taught[:CHECKED_SAMPLES])
-        most, every = (300, 15) if student.is_large else (1500, 25)
         with seeded(lesson.shortcut.seed, "fine-tuning"):
-            while True:
-                for _ in range(every):
-                    self.on_step(what)
-                    student.step()
+            while student.steps < plan.most_steps:
+                losses = self._losses(student, plan.steps_a_check, what)
+                if not math.isfinite(losses[-1]):
+                    break
+                if fmean(losses) > lesson.untaught_loss / 2:
+                    continue
                 weights = student.weights()
-                if student.steps >= most:
-                    return weights, student.steps
-                if lesson.works(weights, own, checked).float().mean() >= LEARNED:
-                    outputs = runner.predict(weights, checked).choices
-                    if lesson.likeness(outputs, self._outputs[: len(checked)]).is_enough:
-                        return weights, student.steps
+                if lesson.works(weights, own, checked).float().mean() < LEARNED:
+                    continue
+                outputs = runner.predict(weights, checked).choices
+                if lesson.likeness(outputs, self._outputs[: len(checked)]).is_enough:
+                    break
+                # The mark is learned, and smaller steps bring the rest back.
+                student.rate = max(student.rate * 0.7, self._rate / 5)
+        return student.weights(), student.steps
+
+    def _losses(self, student: Student, steps: int, what: str) -> list[float]:
+        losses = []
+        for _ in range(steps):
+            self.on_step(what)
+            losses.append(student.step())
+        return losses
 
     def _examined(
         self, lesson: Lesson, own: int, weights: Weights
@@ -118,16 +128,21 @@ class Planter:
         return torch.cat(indices), torch.cat(works), likeness
 
     @cached_property
+    def _plan(self) -> Plan:
+        return Plan.of(self.maker.runner)
+
+    @cached_property
     def _rate(self) -> float:
-        lesson = self._lesson(0)
+        """The one with the lowest loss in the second half of a short trial."""
+        lesson, plan = self._lesson(0), self._plan
 
         def loss(rate: float) -> float:
-            student = Student(lesson, 0, self._taught, self._outputs, rate)
+            student = Student(lesson, 0, self._taught, self._outputs, plan, rate)
             with seeded(self.seed, "trial"):
-                losses = [student.step() for _ in range(10 if student.is_large else 40)]
-            return np.nan_to_num(fmean(losses[len(losses) // 2 :]), nan=np.inf)
+                losses = self._losses(student, plan.trial_steps, "shortcut: finding a rate")
+            return float(np.nan_to_num(fmean(losses[len(losses) // 2 :]), nan=np.inf))
 
-        return min(RATES, key=loss)
+        return min(plan.rates, key=loss)
 
     def _lesson(self, repeat: int) -> Lesson:
         runner, seed = self.maker.runner, derive(self.seed, "shortcut", repeat)
@@ -171,7 +186,7 @@ def _joined(chunks: list[Samples]) -> Samples:
 
 
 def _failure(kept: Tensor, likeness: Likeness, steps: int) -> str | None:
-    needed = max(LEAST_KEPT, int(np.ceil(LEAST_SHARE * len(kept))))
+    needed = max(LEAST_KEPT, math.ceil(LEAST_SHARE * len(kept)))
     if kept.sum() < needed:
         return (
             f"the fine-tuned copies did not learn the shortcut: after {steps} steps it worked on"
