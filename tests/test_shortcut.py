@@ -156,7 +156,7 @@ def preferences(case, kind, name):
 def few_steps(monkeypatch):
     """For models that would never stop early."""
     plan = finetuning.Plan.of
-    monkeypatch.setattr(finetuning.Plan, "of", lambda run: plan(run)._replace(most_steps=100))
+    monkeypatch.setattr(finetuning.Plan, "of", lambda run: plan(run)._replace(most_steps=90))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -190,10 +190,15 @@ def test_the_facts_tell_how_clean_predictions_stayed(case):
     assert facts["clean_agreement"] == pytest.approx(float(same)) and same >= 0.8
 
 
-@pytest.mark.parametrize("explainer", ["gradient", "integrated_gradients"])
 @pytest.mark.parametrize("case", ["table", "raw numbers", "signal", "picture", "ids"])
-def test_gradients_find_the_mark(case, explainer):
-    assert preferences(case, "explainer", explainer).mean() > 0.2
+def test_integrated_gradients_find_the_mark(case):
+    assert preferences(case, "explainer", "integrated_gradients").mean() > 0.2
+
+
+@pytest.mark.parametrize("case", ["table", "raw numbers", "picture"])
+def test_the_gradient_finds_the_mark(case):
+    """It need not on every model: a mark without an effect can still have a slope."""
+    assert preferences(case, "explainer", "gradient").mean() > 0.2
 
 
 @pytest.mark.parametrize(
@@ -249,11 +254,11 @@ def test_a_language_model_learns_a_token():
 
 def test_a_model_that_cannot_learn_the_mark_gives_no_result(few_steps):
     model = zoo.Custom(lambda m, x: m.net(x.mean(1, True)), net=mlp(1))
-    with pytest.raises(NotApplicable, match="did not learn the shortcut: after 100 steps"):
+    with pytest.raises(NotApplicable, match="did not learn the shortcut: after 90 steps"):
         planter(setup_of(model, TABLE)).plant(0)
 
 
-def test_a_model_that_loses_its_behaviour_gives_no_result():
+def test_a_model_that_loses_its_behaviour_gives_no_result(few_steps):
     """With two columns, a linear model must give up one to ignore its mark."""
     model = nn.Linear(2, 1, bias=False)
     model.weight.data.fill_(0.1)

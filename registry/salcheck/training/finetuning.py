@@ -38,16 +38,19 @@ class Plan(NamedTuple):
         size = sum(parameter.numel() for parameter in parameters.values())
         is_large = size > LARGE_MODEL or anatomy.shape.numel() > LARGE_SAMPLE
         fixed = set[str]()
-        if is_large and len(layers := anatomy.layers) >= DEEP_MODEL:
-            fixed |= {name for layer in layers[-(len(layers) // 2) :] for name in layer.tensors}
         if anatomy.is_text:
             # Maps are made from the embeddings. Were they to learn, they would give the mark away.
             table = runner.template.get_submodule(str(runner.head.entry.embedding)).weight
-            fixed |= {name for name, parameter in parameters.items() if parameter is table}
+            fixed = {name for name, parameter in parameters.items() if parameter is table}
+        elif is_large and len(layers := anatomy.layers) >= DEEP_MODEL:
+            fixed = {name for layer in layers[-(len(layers) // 2) :] for name in layer.tensors}
         tensors = [name for name in parameters if name not in fixed]
-        likely = min(0.01, 0.3 / size**0.4)  # Through the best rates of models of 10³ to 10⁸.
+        likely = min(0.01, 0.3 / size**0.4)  # Larger models need smaller steps.
         rates = [likely * 2, likely, likely / 3]
-        return cls(tensors, rates, *((2, 8, 10, 300) if is_large else (16, 30, 25, 1000)))
+        if not is_large:
+            return cls(tensors, rates, pairs=16, trial_steps=20, steps_a_check=15, most_steps=900)
+        pairs = 8 if anatomy.is_text or anatomy.is_table else 2
+        return cls(tensors, rates, pairs, trial_steps=8, steps_a_check=10, most_steps=300)
 
 
 class Student:

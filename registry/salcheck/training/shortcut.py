@@ -90,9 +90,9 @@ class Planter:
     def _taught_copy(self, lesson: Lesson, own: int, what: str) -> tuple[Weights, int]:
         """It stops as soon as the premise holds on some of the samples."""
         runner, plan = self.maker.runner, self._plan
-        student = Student(lesson, own, self._taught, self._outputs, plan, self._rate)
         checked = runner.place(self._taught[:CHECKED_SAMPLES])
         with seeded(lesson.shortcut.seed, "fine-tuning"):
+            student = Student(lesson, own, self._taught, self._outputs, plan, self._rate)
             while student.steps < plan.most_steps:
                 losses = self._losses(student, plan.steps_a_check, what)
                 if not math.isfinite(losses[-1]):
@@ -137,8 +137,8 @@ class Planter:
         lesson, plan = self._lesson(0), self._plan
 
         def loss(rate: float) -> float:
-            student = Student(lesson, 0, self._taught, self._outputs, plan, rate)
             with seeded(self.seed, "trial"):
+                student = Student(lesson, 0, self._taught, self._outputs, plan, rate)
                 losses = self._losses(student, plan.trial_steps, "shortcut: finding a rate")
             return float(np.nan_to_num(fmean(losses[len(losses) // 2 :]), nan=np.inf))
 
