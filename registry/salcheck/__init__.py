@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from salcheck.contracts import randomization as randomization
     from salcheck.contracts import task as task
     from salcheck.engine.batch import Batch as Batch
-    from salcheck.engine.batch import ControlBatch as ControlBatch
+    from salcheck.engine.control_batch import ControlBatch as ControlBatch
     from salcheck.errors import NotApplicable as NotApplicable
     from salcheck.errors import OptionError as OptionError
     from salcheck.errors import SalcheckError as SalcheckError
@@ -56,7 +56,8 @@ _HOMES = {
     "model.attention.reader": "Attention",
     "model.intercept": "Intercept",
     "recipe": "Training",
-    "engine.batch": "Batch ControlBatch",
+    "engine.batch": "Batch",
+    "engine.control_batch": "ControlBatch",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 

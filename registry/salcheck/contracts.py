@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from salcheck.engine.batch import Batch, ControlBatch
+    from salcheck.engine.batch import Batch
+    from salcheck.engine.control_batch import ControlBatch
 
 F = TypeVar("F")
 Direction = bool | Callable[[dict[str, Any]], bool]

@@ -127,8 +127,8 @@ def _result(study: Study, executor: Executor | None, bar: Progress) -> Result:
         result.scorecard = card.table()
         result.run["ranking"] = card.facts() | {
             "complete": experiment.ranking.complete,
-            "no_shortcut": study.no_shortcut,
-            "shortcuts": [facts for *_, facts in study.shortcuts],
+            "no_shortcut": study.shortcuts.failure,
+            "shortcuts": study.shortcuts.facts,
         }
     if experiment.settings.repeats == "auto":
         most = summary.groupby(["randomization", "stage"])["repeats"].max()

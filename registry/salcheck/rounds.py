@@ -41,7 +41,7 @@ def until_ranked(
     while True:
         run = study.compute(executor, scope)
         summary = [row for row, _ in cells(run, threshold)]
-        card = Scorecard(run, summary, ranking, bool(study.no_shortcut))
+        card = Scorecard(run, summary, ranking, bool(study.shortcuts.failure))
         in_full = _wanted_in_full(study, ranking, card)
         rows = [*card.contenders, *in_full]
         subjects, names = (

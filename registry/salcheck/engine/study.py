@@ -24,17 +24,15 @@ from salcheck.engine.recheck import Recheck, context_of
 from salcheck.engine.remote import run_remotely
 from salcheck.engine.schedule import Schedule, all_comparisons, check_scope
 from salcheck.engine.setup import Setup
+from salcheck.engine.shortcuts import Shortcuts
 from salcheck.engine.stages import PlannedStage, StagePlanner
 from salcheck.engine.store import FolderStore, Store
 from salcheck.engine.worker import Worker
 from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
-from salcheck.model.variants import THE_TRAINED, Variant
+from salcheck.model.variants import THE_TRAINED
 from salcheck.registry.plugin import Plugin
 from salcheck.training.retraining import Retrainer
-from salcheck.training.shortcut import Planter
 from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Picture, Problem
-
-SHORTCUT_REPEATS, SPARE_SHORTCUTS = 3, 1
 
 
 class Study:
@@ -53,8 +51,8 @@ class Study:
         self.setup, self._progress, experiment = setup, progress, setup.experiment
         count, context = len(setup.indices), context_of(setup) if folder else "0" * 16
         self.problems: dict[Plugin, Problem] = {}
-        self.shortcuts: list[tuple[Variant, Variant, dict[str, Any]]] = []
-        self.no_shortcut, self._changed, self._wanted, self._made = "", list[str](), 0, 0
+        self.shortcuts = Shortcuts()
+        self._changed, self._wanted, self._made = list[str](), 0, 0
         self.deadline, self._pace = float("inf"), 0.0
         self.store = FolderStore(count, folder, context) if folder else Store(count)
         self._kept = KeptMaps(maps_folder, context)
@@ -167,26 +165,16 @@ class Study:
 
     def plant_shortcuts(self) -> None:
         """Fine-tune the copies for that test, unless that was tried before."""
-        if self.shortcuts or self.no_shortcut:
-            return
-        setup, failures = self.setup, 0
 
         def on_step(what: str) -> None:
-            self._progress.describe(f"Shortcut test: {what}")
+            self._progress.describe(f"Training: {what}")
             self._check_deadline()
 
-        self._progress.begin("Shortcut test")
-        given = setup.maker, setup.at_rows, self.store.count, setup.chunk_rows, self.job.seed
-        planter = Planter(*given, self.store.model, on_step)
-        while len(self.shortcuts) < SHORTCUT_REPEATS:
-            try:
-                self.shortcuts.append(planter.plant(len(self.shortcuts) + failures))
-            except NotApplicable as reason:
-                if (failures := failures + 1) > SPARE_SHORTCUTS:
-                    self.shortcuts, self.no_shortcut = [], str(reason)
-                    return
-        copies = {variant.key: variant for each in self.shortcuts for variant in each[:2]}
-        self._go_on_with(replace(self.job, variants=self.job.variants | copies))
+        if not (self.shortcuts.pairs or self.shortcuts.failure):
+            self._progress.begin("Training")
+            self.shortcuts = Shortcuts.plant(self.setup, self.store.model, on_step)
+            variants = self.job.variants | self.shortcuts.variants
+            self._go_on_with(replace(self.job, variants=variants))
 
     def gaps(self) -> list[tuple[Plugin, Plugin]]:
         """Each measure that explains again, with the imported maps, for which it has no value."""
@@ -238,7 +226,7 @@ class Study:
             ids=setup.indices if ids is None else ids[setup.indices],
             targets=setup.targets,
             map_files={k: v for k, v in self._kept.files.items() if k in values and job.is_kept(k)},
-            shortcuts=[(first.key, second.key) for first, second, _ in self.shortcuts],
+            shortcuts=[(first.key, second.key) for first, second in self.shortcuts.pairs],
         )
 
     @cached_property
@@ -261,8 +249,8 @@ class Study:
         for key, problem in record.problems.items():
             owners = [plugin for plugin, own in self.keys.items() if own == key]
             owners += [s.randomization for s in self.stages if key in (v.key for v in s.variants)]
-            if any(key in (first.key, second.key) for first, second, _ in self.shortcuts):
-                self.shortcuts, self.no_shortcut = [], problem.reason
+            if key in self.shortcuts.variants:
+                self.shortcuts = Shortcuts(failure=problem.reason)
             for plugin in owners:
                 self.problems.setdefault(plugin, problem)
 

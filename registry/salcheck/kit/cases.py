@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from salcheck.data.arrays import RowReader
 from salcheck.data.samples import Samples
 from salcheck.engine.attributions import view_of
-from salcheck.engine.batch import Batch, ControlBatch
+from salcheck.engine.batch import Batch
 from salcheck.engine.caches import CallState, ChunkContext, PassCache
+from salcheck.engine.control_batch import ControlBatch
 from salcheck.engine.setup import Setup
 from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment

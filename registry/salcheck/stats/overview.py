@@ -10,6 +10,7 @@ import pandas as pd
 from salcheck.settings import Requirement
 from salcheck.stats.verdicts import WORST_FIRST, joint_verdict
 
+
 def worst_stages(summary: pd.DataFrame, stages: Mapping[str, int] | None = None) -> pd.DataFrame:
     """For each explainer, view, randomization and metric, the row of its worst stage.
 

@@ -11,7 +11,8 @@ import pandas as pd
 from salcheck.stats.differences import paired
 from salcheck.stats.intervals import Estimate, estimate, mean_of
 from salcheck.stats.measures import compared
-from salcheck.stats.verdicts import FAILING, LEAST_GROUPS, WORST_FIRST, joint_verdict
+from salcheck.stats.overview import verdicts, worst_stages
+from salcheck.stats.verdicts import FAILING, LEAST_GROUPS
 from salcheck.values import SHORTCUT, TRAINED, Comparison, Computed, Named, Values
 
 if TYPE_CHECKING:  # A saved result opens without torch.
@@ -70,9 +71,7 @@ class Scorecard:
                 row.cells = list(own) if subject in run.explainers else []
                 shortcut = self._shortcut(subject, view)
                 row.shortcut = _NOTHING if shortcut is None else shortcut
-                row.is_tested = {cell["stage"] for cell in row.cells} == self._stages and (
-                    shortcut is not None or has_no_shortcut
-                )
+                row.is_tested = self._is_whole(row) and (shortcut is not None or has_no_shortcut)
         self._controls = [row for row in rows if row.subject in run.controls]
         self._p = {frozenset((n[:2], n[2:])): p for n, _, p in compared(run, ranking.faithfulness)}
         self.rows = sorted(rows, key=lambda row: -np.nan_to_num(row.faithfulness.mean, nan=-np.inf))
@@ -143,8 +142,7 @@ class Scorecard:
                 "its maps were made elsewhere, so they cannot be tested further.",
                 False,
             )
-        is_whole = {cell["stage"] for cell in row.cells} == self._stages
-        if is_whole and all(cell["verdict"] == "undefined" for cell in row.cells):
+        if self._is_whole(row) and all(cell["verdict"] == "undefined" for cell in row.cells):
             yield "undefined", "the cascade of randomized models gives it no verdict.", False
         if row.shortcut.low <= 0:
             yield "shortcut", "it is not shown to find a planted shortcut.", row.shortcut.high > 0
@@ -161,37 +159,45 @@ class Scorecard:
         pair = frozenset((each.subject.label, each.view) for each in (row, best))
         return self._p.get(pair, 1) < SIGNIFICANT
 
-    def _line(self, row: Row, earlier: list[Row]) -> list[Any]:
+    def _line(self, row: Row, earlier: list[Row]) -> dict[str, Any]:
         subject, ranking, failed, reason = row.subject, self._ranking, row.failed, row.reason
         if not failed and not row.tier:
             best = next(each for each in self.rows if not each.failed).subject.label
-            failed, reason = (
-                "outranked",
-                f"it is less faithful than {best}, and was not tested further.",
-            )
-        order = {verdict: index for index, verdict in enumerate(WORST_FIRST)}
-        by_badness = sorted(
-            row.cells, key=lambda c: (order[c["verdict"]], -np.nan_to_num(c["retained"]))
-        )
-        of_metrics = {cell["metric"]: cell for cell in by_badness[::-1]}.values()
-        worst = by_badness[0] if row.cells else {"retained": math.nan, "stage": None}
-        is_known = failed == "sanity" or {cell["stage"] for cell in row.cells} == self._stages
-        sanity = joint_verdict(cell["verdict"] for cell in of_metrics) if is_known else None
-        instability = estimate(
-            self._measured(subject, row.view, ranking.instability), self._run.groups
-        )
-        same = next((each.subject.label for each in earlier if self._are_the_same(row, each)), "")
-        return [
-            *(subject.label, row.view, not failed, reason, row.tier, sanity, worst["retained"]),
-            *(
-                x
-                for each in (row.faithfulness, row.shortcut, instability)
-                for x in (each.mean, each.low, each.high)
-            ),
-            mean_of(self._measured(subject, row.view, ranking.localization)),
-            *(subject.seconds, self._run.subjects[subject], worst["stage"], subject.passes),
-            *(same, failed),
-        ]
+            failed = "outranked"
+            reason = f"it is less faithful than {best}, and was not tested further."
+        same = (each.subject.label for each in earlier if self._are_the_same(row, each))
+        line = {
+            "explainer": subject.label,
+            "view": row.view,
+            "kind": self._run.subjects[subject],
+            "eligible": not failed,
+            "failed": failed,
+            "reason": reason,
+            "tier": row.tier,
+            "localization": mean_of(self._measured(subject, row.view, ranking.localization)),
+            "seconds": subject.seconds,
+            "passes": subject.passes,
+            "same_as": next(same, ""),
+            **self._sanity(row),
+        }
+        moves = estimate(self._measured(subject, row.view, ranking.instability), self._run.groups)
+        figures = {"faithfulness": row.faithfulness, "shortcut": row.shortcut, "instability": moves}
+        for name, found in figures.items():
+            line |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
+        return line
+
+    def _sanity(self, row: Row) -> dict[str, Any]:
+        """The top stages alone can give a failure, but no other verdict."""
+        if not row.cells:
+            return {"sanity": None, "retained": math.nan, "stage": None}
+        worst = worst_stages(pd.DataFrame(row.cells), {self._ranking.cascading: len(self._stages)})
+        joint = verdicts(worst).iloc[0]
+        is_known = self._is_whole(row) or FAILING.intersection(worst["verdict"])
+        sanity = joint["verdict"] if is_known else None
+        return {"sanity": sanity, "retained": joint["retained"], "stage": joint["stage"]}
+
+    def _is_whole(self, row: Row) -> bool:
+        return {cell["stage"] for cell in row.cells} == self._stages
 
     def _are_the_same(self, row: Row, other: Row) -> bool:
         first, second = sorted((row.subject.key, other.subject.key))
