@@ -8,7 +8,16 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
 
 
 @pytest.mark.parametrize(
-    "page", ["tutorial.md", "plugins.md", "tasks.md", "method.md", "models.md", "measures.md"]
+    "page",
+    [
+        "tutorial.md",
+        "plugins.md",
+        "tasks.md",
+        "method.md",
+        "models.md",
+        "measures.md",
+        "explainers.md",
+    ],
 )
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     """They share their names, as in a notebook. A block with a title is also saved as that file."""
