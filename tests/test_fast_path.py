@@ -17,7 +17,9 @@ EXPLAINERS = ["gradcam", "gradient", {"name": "integrated_gradients", "steps": 3
 
 def assert_tuned_is_plain(model, inputs, explainers=EXPLAINERS, tolerance=2e-3, **settings):
     settings = {"repeats": 1, "metrics": ["pearson"], "explainers": explainers} | settings
-    tuned, plain = (zoo.run(model, inputs, tuned=flag, **settings) for flag in (True, False))
+    tuned, plain = (
+        zoo.run(model, inputs, tuned=on, pictures=0, **settings) for on in (True, False)
+    )
     assert "failed" not in set(tuned.problems["status"])
     zoo.assert_same_pairs(tuned, plain, tolerance)
     return tuned.run["execution"]["path"]

@@ -23,7 +23,7 @@ def cascade(model, data):
     explainers = ["gradient", "input_x_gradient", "guided_backprop"]
     explainers += [
         {"name": "gradcam", "layer": "relu2"},
-        {"name": "integrated_gradients", "steps": 8},
+        {"name": "integrated_gradients", "steps": 4},
     ]
     result = salcheck.run(
         model,

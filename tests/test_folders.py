@@ -147,6 +147,7 @@ def test_a_lock_notices_an_installed_plugins_source_and_version(project, monkeyp
 
 
 @pytest.mark.parametrize("factory", ["net.py:Net", "net:Net"])
+@pytest.mark.usefixtures("blank_report")
 def test_each_project_gets_its_own_helper_modules_as_they_are_now(project, factory):
     edit("single.toml", "net.py:Net", factory)
     other = shutil.copytree(project, project.with_name("b"))
@@ -173,6 +174,7 @@ def test_an_import_inside_a_function_does_not_get_another_projects_module(projec
     assert salcheck.run_suite(other / "single.toml").ok
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_an_edit_of_a_helper_counts_even_where_the_recheck_cannot_see_it(project):
     salcheck.run_suite("single.toml", "out")
     edit("unused.py", "does not", "never")
@@ -226,6 +228,7 @@ def test_report_does_not_replace_a_figure_of_the_users(project):
     assert Path("single/figures/matrix.tex").read_text() == "mine"
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_two_suite_files_of_one_name_keep_their_own_default_folders(project, monkeypatch):
     edit(shutil.copytree(project, project.with_name("b")) / "single.toml", "cosine", "pearson")
     monkeypatch.chdir(project.parent)

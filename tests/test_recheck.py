@@ -123,6 +123,7 @@ def tables(result):
     return result.pairs, result.summary, result.agreement, result.measures
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(tmp_path):
     chosen, names = dict.fromkeys(ARGUMENTS, 0), [*KNOB_NAMES, *ARGUMENTS]
     random.Random(0).shuffle(names)
@@ -149,6 +150,7 @@ def test_a_run_says_what_it_reused_and_what_changed(tmp_path):
     assert "saved: noisy" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_work_that_was_out_of_the_suite_is_kept_and_checked_when_it_is_back(tmp_path):
     run(tmp_path)
     run(tmp_path, explainers=1)
@@ -158,6 +160,7 @@ def test_work_that_was_out_of_the_suite_is_kept_and_checked_when_it_is_back(tmp_
     zoo.assert_same_pairs(run(tmp_path), run(None))
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_without_the_record_of_its_check_nothing_is_reused(tmp_path):
     run(tmp_path)
     next(tmp_path.rglob("recheck-*")).unlink()
@@ -173,6 +176,7 @@ def test_a_plugin_that_fails_for_once_keeps_its_saved_work(tmp_path):
     assert run(tmp_path).run["reused"]["share"] == 1
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_maps_that_are_blank_on_the_checked_samples_vouch_for_nothing(tmp_path):
     def middle(batch):
         shown = (batch.inputs == INPUTS[4]).all(1, keepdim=True)
@@ -184,6 +188,7 @@ def test_maps_that_are_blank_on_the_checked_samples_vouch_for_nothing(tmp_path):
     zoo.assert_same_pairs(*runs)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_another_batch_size_reuses_even_what_draws_from_the_global_generators(tmp_path):
     settings = {"inputs": zoo.images(9), "explainers": [noisy, "gradcam"], "out": tmp_path}
     zoo.run(batch_size=4, **settings)
@@ -204,6 +209,7 @@ def shifted(batch, share):
 @pytest.mark.parametrize(
     "make", [lambda share: partial(shifted, share=share), lambda s: lambda b: shifted(b, s)]
 )
+@pytest.mark.usefixtures("blank_report")
 def test_closures_and_partials_of_one_function_never_share_values(tmp_path, make):
     def stages(layers):
         for shift in (1, 2):
@@ -215,6 +221,7 @@ def test_closures_and_partials_of_one_function_never_share_values(tmp_path, make
     assert saved.summary.query("view == 'signed'")["mean"].nunique() == 4
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_a_fit_that_needs_full_batches_is_still_checked(tmp_path):
     def in_batches(model, inputs, labels, seed):
         if len(inputs) >= 64:

@@ -134,12 +134,13 @@ def no_stages(layers):
 )
 def test_a_plugin_that_fails_costs_only_its_own_cells(key, plugin, reason):
     others = {"explainers": ["gradient"], "metrics": ["spearman"], "randomizations": ["cascading"]}
-    result = zoo.run(**{key: [{"name": plugin, "label": "culprit"}, *others.get(key, [])]})
+    listed = [{"name": plugin, "label": "culprit"}, *others.get(key, [])]
+    result = zoo.run(repeats=1, **{key: listed})
     ((label, status, cause, kind),) = result.problems.to_numpy()
     assert (label, status, f"{kind}s") == ("culprit", "failed", key)
     assert reason in cause
     assert not result.ok
-    zoo.assert_same_pairs(result, zoo.run(), 0)
+    zoo.assert_same_pairs(result, zoo.run(repeats=1), 0)
 
 
 def test_options_may_have_any_name_and_any_default():

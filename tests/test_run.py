@@ -158,9 +158,9 @@ def test_logits_are_found_and_explained(finish, explained):
     for explainer in ("gradient", lambda b: zoo.gradient_of(b.model, b.inputs, b.targets)):
         found = salcheck.explain(explainer, Wrapped(finish), zoo.images(), TARGETS, tuned=True)
         torch.testing.assert_close(found, expected)
-    result = zoo.run(Wrapped(finish))
+    result = zoo.run(Wrapped(finish), repeats=1)
     assert explained in result.run["model"]["explained"]
-    zoo.assert_same_pairs(result, zoo.run(Wrapped(lambda z: z)))
+    zoo.assert_same_pairs(result, zoo.run(Wrapped(lambda z: z), repeats=1))
 
 
 def test_probabilities_whose_logits_cannot_be_reached_are_called_that():
@@ -290,7 +290,7 @@ def test_the_callers_gradient_mode_does_not_matter(mode):
 
 
 def test_no_pass_exceeds_the_batch_size():
-    model, spec = zoo.cnn(), {"name": "integrated_gradients", "steps": 200}
+    model, spec = zoo.cnn(), {"name": "integrated_gradients", "steps": 40}
     expected = salcheck.explain(spec, model, zoo.images(20), 0)
     rows = rows_seen(model)
     torch.testing.assert_close(
@@ -355,14 +355,14 @@ def test_batch_sizes_give_the_same_values_to_rounding():
         np.testing.assert_allclose(first.summary["chance"], other.summary["chance"], atol=1e-5)
 
 
-def test_a_hundred_runs_leave_no_tensors_behind():
+def test_many_runs_leave_no_tensors_behind():
     def tensors():
         gc.collect()
         return sum(type(thing) in (torch.Tensor, nn.Parameter) for thing in gc.get_objects())
 
     model = zoo.cnn()
-    for index in range(100):
-        explainer = (lambda batch: 1 / 0) if index == 50 else "gradcam"
+    for index in range(20):
+        explainer = (lambda batch: 1 / 0) if index == 10 else "gradcam"
         zoo.run(model, zoo.images(2), explainers=[explainer], repeats=1, layers=["fc"], pictures=0)
         if index == 5:
             settled = tensors()

@@ -4,8 +4,6 @@ import errno
 import json
 import random
 import signal
-import subprocess
-import sys
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -87,9 +85,9 @@ def test_the_first_format_still_opens():
 def test_a_newer_format_is_refused(tmp_path):
     zoo.run(out=tmp_path)
     record = tmp_path / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
     for use in (lambda: salcheck.load(tmp_path), lambda: zoo.run(out=tmp_path)):
-        with pytest.raises(salcheck.SalcheckError, match=r"version 2.*Upgrade"):
+        with pytest.raises(salcheck.SalcheckError, match=r"version 3.*Upgrade"):
             use()
 
 
@@ -104,6 +102,7 @@ def test_a_damaged_file_is_named_and_running_again_restores_it(tmp_path, name):
     zoo.assert_same_pairs(salcheck.load(tmp_path), first, 0)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_a_truncated_part_is_detected_and_computed_again(tmp_path, saves_at_once):
     everything, first = rows_explained(out=tmp_path, batch_size=2)
     part = max(tmp_path.rglob("part-*"))
@@ -122,6 +121,7 @@ def test_a_truncated_part_is_detected_and_computed_again(tmp_path, saves_at_once
         ({"explainers": [counted, "gradcam"]}, 0),
     ],
 )
+@pytest.mark.usefixtures("blank_report")
 def test_a_suite_grows_by_only_what_is_new(tmp_path, growth, new_maps):
     rows_explained(out=tmp_path)
     rows, grown = rows_explained(out=tmp_path, **growth)
@@ -177,36 +177,41 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, saves_at_
 
 
 SCRIPT = """
-import sys, time, salcheck.engine.store, zoo
+import time, salcheck.engine.store, zoo
 salcheck.engine.store.SECONDS_BETWEEN_SAVES = 0.02
 def slow(batch):
     time.sleep(0.005)
     return batch.gradient()
-zoo.run(inputs=zoo.images(24), explainers=[slow], batch_size=2, out=sys.argv[1])
+zoo.run(inputs=zoo.images(24), explainers=[slow], batch_size=2, out=OUT)
 """
 
 
-def test_a_run_killed_at_random_moments_ends_with_the_same_values(tmp_path):
+def test_a_run_killed_at_random_moments_ends_with_the_same_values(tmp_path, quick_processes):
     def start():
-        return subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, tmp_path], cwd=Path(zoo.__file__).parent
-        )
+        process = quick_processes.Process(target=exec, args=(SCRIPT, {"OUT": tmp_path}))
+        process.start()
+        return process
+
+    def status(process):
+        process.join()
+        return process.exitcode
 
     moments = random.Random(0)
     for _ in range(3):
         saved, process = len(list(tmp_path.rglob("part-*"))), start()
-        while len(list(tmp_path.rglob("part-*"))) == saved and process.poll() is None:
-            time.sleep(0.005)
+        while len(list(tmp_path.rglob("part-*"))) == saved and process.is_alive():
+            time.sleep(0.02)
         time.sleep(moments.uniform(0, 0.1))
         process.kill()
-        assert process.wait() == -signal.SIGKILL
-    assert start().wait() == 0
+        assert status(process) == -signal.SIGKILL
+    assert status(start()) == 0
     fresh = zoo.run(
         inputs=zoo.images(24), explainers=[{"name": "gradient", "label": "slow"}], batch_size=2
     )
     pd.testing.assert_frame_equal(salcheck.load(tmp_path).summary, fresh.summary, check_exact=True)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_an_edited_plugin_or_helper_never_gets_stale_values(tmp_path):
     def verdicts(helper, body):
         (tmp_path / "mine.py").write_text(
@@ -230,6 +235,7 @@ def mixing(share):
      {"metrics": [{"name": "topk", "k": 40}]},
      {"randomizations": [{"name": "cascading", "weights": "shuffle"}]}],
 )  # fmt: skip
+@pytest.mark.usefixtures("blank_report")
 def test_whatever_determines_a_value_is_in_its_key(tmp_path, change):
     settings = {"explainers": [mixing(0.001)], "metrics": ["topk"], "targets": 1}
     first = zoo.run(out=tmp_path, **settings)
@@ -238,6 +244,7 @@ def test_whatever_determines_a_value_is_in_its_key(tmp_path, change):
     zoo.assert_same_pairs(second, zoo.run(**settings | change), 0)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_a_model_with_the_same_weights_and_other_code_gets_no_stale_values(tmp_path):
     model = zoo.seeded(zoo.mlp)
     zoo.run(model, zoo.images(6, (12,)), 0, out=tmp_path)
@@ -251,6 +258,7 @@ def test_a_model_with_the_same_weights_and_other_code_gets_no_stale_values(tmp_p
     ("change", "what"),
     [({"model": zoo.seeded(zoo.CNN, 5)}, "weights"), ({"inputs": zoo.images(7)}, "data")],
 )
+@pytest.mark.usefixtures("blank_report")
 def test_another_models_or_datas_result_is_replaced_only_on_request(tmp_path, change, what):
     first = zoo.run(out=tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
@@ -286,6 +294,7 @@ def test_a_second_run_aimed_at_the_same_folder_is_told(tmp_path):
     assert all("another run" in message for message in told)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_retrained_models_are_kept_as_safetensors(tmp_path):
     def fit(model, inputs, labels, seed):
         CALLS.extend([seed] * (seed != TRIAL_SEED))
@@ -309,6 +318,7 @@ class Scaling(torch.nn.Linear):
 
 
 @pytest.mark.parametrize("change", [{"gain": torch.tensor(9.0)}, {"config": Namespace(gain=9)}])
+@pytest.mark.usefixtures("blank_report")
 def test_a_models_unregistered_settings_are_in_the_key(tmp_path, change):
     model, inputs = Scaling(12, 3), zoo.images(6, (12,))
     model.gain, model.config = torch.tensor(1.0), Namespace(gain=1)

@@ -5,6 +5,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import pandas as pd
 import pytest
 import torch
@@ -37,8 +38,9 @@ def test_threads_cannot_mix_up_the_seeded_generators():
     with ThreadPoolExecutor(4) as threads:
         assert_same(run(executor=threads), run())
         assert torch.get_rng_state().equal(before)
+        alone = run([noisy])
         for result in threads.map(lambda _: run([noisy]), range(3)):
-            assert_same(result, run([noisy]))
+            assert_same(result, alone)
 
 
 def test_the_job_travels_about_once_a_worker_and_units_travel_alone():
@@ -72,7 +74,9 @@ def test_a_plugin_that_cannot_be_sent_is_named_as_the_cause():
         run([lambda batch: lock and batch.inputs], executor=threads)
 
 
-def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(tmp_path):
+def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(
+    tmp_path, quick_processes
+):
     parent, marker = os.getpid(), str(tmp_path / "killed")
 
     def fatal_once(batch):
@@ -87,6 +91,9 @@ def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(tmp_p
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     loopback["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
+        dask.config.set(
+            {"distributed.worker.multiprocessing-method": quick_processes.get_start_method()}
+        ),
         LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **loopback) as cluster,
         Client(cluster) as client,
         dask_cluster(cluster.scheduler_address) as executor,

@@ -46,9 +46,10 @@ def images(count=6, shape=(1, 12, 12), seed=1):
 def as_if_trained(model):
     """Every tensor moved off its initial value, so that a survivor can be told from a fresh one."""
     generator = torch.Generator().manual_seed(2)
+    parameters = dict(model.named_parameters())
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if "running" in name or name in dict(model.named_parameters()):
+            if "running" in name or name in parameters:
                 noise = torch.rand(tensor.shape, generator=generator)
                 tensor += 0.2 * noise if tensor.ndim == 1 else 0.04 * (noise - 0.5)
     return model.eval()
@@ -71,9 +72,17 @@ def _torchvision(name):
     from torchvision import models
     from torchvision.models import convnext, efficientnet, resnet
 
+    class NarrowResNet(resnet.ResNet):
+        def __init__(self):
+            super().__init__(resnet.BasicBlock, [1, 1, 1, 1], num_classes=3)
+            self.fc = nn.Linear(64, 3)
+
+        def _make_layer(self, block, planes, *args, **options):
+            return super()._make_layer(block, 64, *args, **options)
+
     block, stage = efficientnet.MBConvConfig, convnext.CNBlockConfig
     return {
-        "resnet": lambda: resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], num_classes=3),
+        "resnet": NarrowResNet,
         "efficientnet": lambda: models.EfficientNet(
             [block(1, 3, 1, 16, 8, 1), block(4, 3, 2, 8, 16, 2)], 0.2, num_classes=3
         ),

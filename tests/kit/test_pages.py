@@ -1,7 +1,10 @@
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
+
+from salcheck_suites import glyphs
 
 DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -22,6 +25,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     """They share their names, as in a notebook. A block with a title is also saved as that file."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(glyphs, "trained_cnn", cache(glyphs.trained_cnn))  # Train it only once.
     text, names, ran = (DOCS / page).read_text(encoding="utf-8"), {"__name__": "page"}, 0
     for block in BLOCK.finditer(text):
         language, title, code = block.groups()

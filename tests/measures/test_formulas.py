@@ -246,7 +246,7 @@ def test_constant_maps_nan_and_samples_of_one_unit_have_no_value():
         ("gini", {"maps": torch.rand(3, 12)}, "there are 3 maps, but 4 samples"),
         ("gini", {"maps": torch.rand(4, 11)}, r"shape \(11,\); expected \(12,\)"),
         ("faithfulness", {"fills": "zero"}, "expected a number, a .npy file or one of"),
-        ("faithfulness", {"fills": "blur"}, "a table's columns have none"),
+        ("faithfulness", {"fills": "blur"}, "needs neighbours, which columns"),
         ("faithfulness", {"fills": torch.rand(5)}, r"fills: its shape is \(5,\)"),
         ("deletion", {"segments": 4}, "superpixels need pictures"),
         ("deletion", {"segments": 4, "patch": 2}, "not both"),

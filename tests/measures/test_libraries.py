@@ -120,7 +120,7 @@ def test_roads_curve_matches_its_imputer_up_to_the_noise():
 
 def test_segments_are_slics_ranked_by_their_mean():
     inputs = torch.nn.functional.interpolate(zoo.images(1, (3, 3, 3)), 12, mode="bilinear")
-    labels = torch.from_numpy(slic(inputs[0].permute(1, 2, 0).double().numpy(), 9))
+    labels = torch.from_numpy(slic(inputs[0].permute(1, 2, 0).double().numpy(), 9, sigma=1))
     order = sorted(labels.unique(), key=lambda label: -MAPS[0, 0][labels == label].mean())
     left = [inputs * torch.isin(labels, torch.tensor(order[k:])) for k in range(len(order) + 1)]
     curve = MODEL(torch.cat(left)).softmax(1)[:, 1].detach()

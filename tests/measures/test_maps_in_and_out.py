@@ -57,7 +57,7 @@ def test_imported_maps_score_as_the_explainer_that_made_them(form, tmp_path):
     torch.save(GRADIENT, tmp_path / "a.pt")
     given = {"tensor": GRADIENT, "maps": GRADIENT[:, 0].numpy(), "list": list(GRADIENT)}
     maps = {"theirs": given.get(form, tmp_path / f"a.{form}")}
-    result = zoo.run(maps=maps, measures=["faithfulness"], repeats=1, batch_size=4)
+    result = zoo.run(maps=maps, measures=["faithfulness"], repeats=1, batch_size=4, layers=["fc"])
     for view in ("magnitude", "signed"):
         own, theirs = (values(result, e, "faithfulness", view) for e in ("gradient", "theirs"))
         np.testing.assert_allclose(theirs, own, atol=1e-6)
@@ -135,6 +135,7 @@ def test_without_a_folder_maps_are_kept_as_long_as_the_result():
 
 
 @pytest.mark.parametrize("threads", [0, 1])
+@pytest.mark.usefixtures("blank_report")
 def test_with_all_maps_kept_a_new_metric_or_measure_explains_nothing_more(threads, tmp_path):
     def rows_explained(**settings):
         CALLS.clear()
@@ -153,6 +154,7 @@ def test_with_all_maps_kept_a_new_metric_or_measure_explains_nothing_more(thread
     pd.testing.assert_frame_equal(result.sample_measures, afresh.sample_measures, atol=1e-5)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_noise_stays_unchanged_when_repeats_are_added_at_another_batch_size(tmp_path):
     def noise(batch):
         return torch.randn_like(batch.inputs)

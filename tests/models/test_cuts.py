@@ -12,9 +12,10 @@ from zoo import Custom, plain_cnn
 
 PICTURES = zoo.images(6, (3, 12, 12)) - 0.5
 BY_GRADIENT = ["gradient", "integrated_gradients", "shap_gradient", "smoothgrad", "deeplift"]
+OCCLUSION = {"name": "occlusion", "window": 3, "stride": 3}
 
 
-def outcome(model, inputs, explainers=(*BY_GRADIENT, "occlusion"), **settings):
+def outcome(model, inputs, explainers=(*BY_GRADIENT, OCCLUSION), **settings):
     settings = {"randomizations": ["full"], "repeats": 1, "explainers": explainers} | settings
     result = zoo.run(model, inputs, 0, **settings)
     assert "failed" not in set(result.problems["status"])

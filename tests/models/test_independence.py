@@ -39,7 +39,7 @@ def test_a_model_that_mixes_samples_is_run_on_each_alone(mix):
     model = Custom(lambda m, x: m.net(mix(x)), net=plain_cnn())
     inputs = PICTURES * torch.linspace(1, 2, 6).view(-1, 1, 1, 1)
     assert_explained_alone(model, inputs)
-    first, second = (zoo.run(model, inputs, 0, batch_size=size) for size in (None, 1))
+    first, second = (zoo.run(model, inputs, 0, batch_size=size, repeats=1) for size in (None, 1))
     zoo.assert_same_pairs(first, second, 1e-4)
     assert "mixes the samples" in " ".join(first.run["model"]["findings"])
 
@@ -67,8 +67,9 @@ def test_a_model_that_takes_one_sample_at_a_time_just_works(body):
     bags = zoo.images(5, (4, 3, 8, 8))
     assert_explained_alone(model, bags)
     training = salcheck.Training(bags, [0, 1, 0, 1, 0], epochs=1)
+    occlusion = {"name": "occlusion", "window": 4, "stride": 4}
     result = zoo.run(
-        model, bags, explainers=[*EXPLAINERS, "gradcam", "occlusion"], training=training,
+        model, bags, explainers=[*EXPLAINERS, "gradcam", occlusion], training=training,
         randomizations=["full", {"name": "reseeded", "repeats": 1}], repeats=1,
     )  # fmt: skip
     assert result.problems.empty

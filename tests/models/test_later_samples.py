@@ -77,6 +77,7 @@ def test_a_batch_that_is_trimmed_to_its_longest_sequence_is_run_on_each_alone():
     assert_same_maps(found, torch.cat(expected))
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_saved_work_is_not_reused_after_a_change_that_only_middle_samples_feel(tmp_path):
     model = Custom(lambda m, x: m.net(x.clamp(max=m.top)), net=plain_cnn(), top=100.0)
     pictures = zoo.images(12, (3, 12, 12))
@@ -86,6 +87,7 @@ def test_saved_work_is_not_reused_after_a_change_that_only_middle_samples_feel(t
     zoo.assert_same_pairs(zoo.run(model, pictures, 0, out=tmp_path), zoo.run(model, pictures, 0))
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_saved_work_is_not_reused_after_a_plugin_changes_for_one_class(tmp_path):
     model, pictures = plain_cnn(), zoo.images(24, (3, 12, 12))
     targets, scale = torch.arange(24) // 8, torch.zeros(3)

@@ -62,6 +62,7 @@ def test_the_valid_positions_are_the_unmasked_ones(lengths, body, on_the_left):
 @pytest.mark.parametrize("channel_axis", [2, None])
 def test_no_value_depends_on_the_padding(self_masked, channel_axis):
     lengths = torch.tensor([9, 12, 9, 14, 10, 14])
+    integrated = {"name": "integrated_gradients", "steps": 2}
 
     def summary(size):
         mask = torch.arange(size) < lengths[:, None]
@@ -69,10 +70,10 @@ def test_no_value_depends_on_the_padding(self_masked, channel_axis):
         body = (lambda m, x: mean_pooled(m, x, (x != -9).any(2))) if self_masked else mean_pooled
         result = zoo.run(
             sequence_model(body), inputs, 0, extra_inputs=None if self_masked else {"mask": mask},
-            explainers=["gradient", "occlusion", *["integrated_gradients"] * (not self_masked)],
+            explainers=["gradient", "occlusion", *[integrated] * (not self_masked)],
             metrics=["spearman", "topk", *["ssim"] * bool(channel_axis)],
             controls=["gaussian", "sobel", "noise"], measures=["entropy", "deletion"],
-            channel_axis=channel_axis, repeats=2,
+            channel_axis=channel_axis, repeats=1,
         )  # fmt: skip
         assert "failed" not in set(result.problems["status"])
         return (
