@@ -8,7 +8,7 @@ import salcheck
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        ("explainer", "layercam"),
+        ("explainer", "elementwise_cam"),
         ("control", "contrast"),
         ("randomization", "sign_flip"),
         ("metric", "total_variation"),
@@ -25,11 +25,12 @@ def model():
     return nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Flatten(), nn.Linear(4 * 8 * 10, 3))
 
 
-def test_layercam_follows_its_formula(model):
+def test_elementwise_cam_follows_its_formula(model):
     inputs, targets = torch.randn(2, 1, 8, 10), [2, 0]
     gradient = model[2].weight[targets].view(2, 4, 8, 10)
-    expected = (gradient.relu() * model[0](inputs)).sum(1, keepdim=True).relu()
-    maps = salcheck.explain({"name": "layercam", "layer": "0"}, model, inputs, targets)
+    expected = (gradient * model[0](inputs)).relu().sum(1, keepdim=True)
+    maps = salcheck.explain({"name": "elementwise_cam", "layer": "0"}, model, inputs, targets)
+    expected = expected - expected.amin((2, 3), keepdim=True)  # The library scales to [0, 1].
     torch.testing.assert_close(maps, expected / expected.amax((2, 3), keepdim=True))
 
 
