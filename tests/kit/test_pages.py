@@ -18,7 +18,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
         "tasks.md",
         "method.md",
         "models.md",
-        "measures.md",
+        "measures.md", "ranking.md",
         "explainers.md",
     ],
 )
