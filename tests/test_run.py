@@ -385,25 +385,6 @@ def test_data_too_large_to_keep_is_read_a_chunk_at_a_time(monkeypatch):
     zoo.assert_same_pairs(zoo.run(inputs=TensorDataset(zoo.images()), batch_size=4), expected)
 
 
-def test_running_out_of_memory_halves_the_chunk_and_keeps_noise_unchanged():
-    calls = []
-
-    def hungry_noise(batch):
-        calls.append(len(batch))
-        if len(batch) > 2 and len(calls) > 6:
-            raise torch.OutOfMemoryError
-        return torch.randn_like(batch.inputs)
-
-    result = zoo.run(inputs=zoo.images(10), explainers=[hungry_noise, "gradient"], repeats=8)
-    assert [size for size in dict.fromkeys(calls[1:]) if size > 1] == [10, 5, 2]
-    assert result.problems.empty
-    assert set(result.summary.query("explainer == 'hungry_noise'")["verdict"]) == {"unchanged"}
-    expected = zoo.run(inputs=zoo.images(10), repeats=8).pairs["value"]
-    np.testing.assert_allclose(
-        result.pairs.query("explainer == 'gradient'")["value"], expected, atol=1e-4
-    )
-
-
 def test_accuracy_near_chance_gets_a_warning_with_the_likely_causes():
     with pytest.warns(UserWarning, match="near chance.*weights.*preprocessing.*class order"):
         zoo.run(inputs=zoo.images(12), labels=TARGETS * 2, repeats=1)

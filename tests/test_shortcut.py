@@ -141,7 +141,7 @@ def planted(case):
 
 def preferences(case, kind, name):
     setup, *variants, _ = planted(case)
-    samples, context = next(setup.chunks())
+    samples, context = setup.by_chunk(lambda *both: both)[0]
     found = []
     for variant in variants:
         stamped = variant.planted.stamp(samples, setup.runner)
@@ -162,7 +162,7 @@ def few_steps(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_each_copy_uses_its_own_mark_and_not_the_other(case):
     setup, first, second, facts = planted(case)
-    runner, (clean, context) = setup.runner, next(setup.chunks())
+    runner, (clean, context) = setup.runner, setup.by_chunk(lambda *both: both)[0]
     both = [variant.planted.stamp(clean, runner) for variant in (first, second)]
     assert both[0].samples.inputs.equal(both[1].samples.inputs)
     assert both[0].own.equal(both[1].other) and both[0].other.equal(both[1].own)

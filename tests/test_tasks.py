@@ -27,7 +27,7 @@ def segmenter(classes=3):
 def detector():
     def body(m, x):
         slots = m.b(m.a(x).relu()).relu()
-        logits = m.classes(slots).flatten(2).mT + torch.tensor([0, 0, 0, 3.0])  # No object.
+        logits = m.classes(slots).flatten(2).mT + x.new_tensor([0, 0, 0, 3])  # No object.
         return {"logits": logits, "pred_boxes": m.boxes(slots).flatten(2).mT.sigmoid()}
 
     heads = {"classes": nn.Conv2d(6, 4, 1), "boxes": nn.Conv2d(6, 4, 1)}

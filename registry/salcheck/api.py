@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from salcheck.data.arrays import as_tensor
 from salcheck.data.dataset import Data
 from salcheck.data.pool import Pool
+from salcheck.data.samples import Samples
 from salcheck.engine.attributions import checked_attributions, numbers, view_of
 from salcheck.engine.batch import attributions
 from salcheck.engine.caches import ChunkContext, PassCache
@@ -32,7 +33,7 @@ from salcheck.inputs.suite_file import SuiteFile
 from salcheck.inputs.texts import data_for
 from salcheck.insulation import insulated
 from salcheck.model.anatomy import channel_axis_of
-from salcheck.model.copies import unwrapped
+from salcheck.model.copies import moved, unwrapped
 from salcheck.model.variants import VariantMaker
 from salcheck.pipeline import execute
 from salcheck.recipe import Training
@@ -41,6 +42,7 @@ from salcheck.results.result import Result
 from salcheck.seeding import seeded
 from salcheck.settings import Settings
 from salcheck.training.retraining import Retrainer
+from salcheck.values import Values
 
 _DEFAULT = Settings()
 
@@ -82,8 +84,8 @@ def run(
 
     Without `targets`, the trained model's predictions are explained. `maps` names arrays or files
     of maps that were made elsewhere. Further settings are `task`, `explained`, `top_classes`,
-    `channel_axis`, `output`, `require`, `pictures`, `keep_maps` and `tuned`; and for text,
-    `tokenizer`, `max_tokens` and `words`.
+    `channel_axis`, `output`, `require`, `pictures`, `keep_maps`, `precision` and `tuned`; and for
+    text, `tokenizer`, `max_tokens` and `words`.
     """
     with insulated():
         given = open_maps({} if maps is None else maps).items()
@@ -168,11 +170,12 @@ def explain(
         data = _data(model, inputs, settings, None, None, masks, extra_inputs, valid)
         settings = {"seed": seed, "tuned": False} | settings
         setup = Setup(Experiment.without_plugins(model, data, targets, **settings))
-        parts = []
-        for samples, context in setup.chunks():
+
+        def explained(samples: Samples, context: ChunkContext) -> Tensor:
             with _blamed(plugin):
-                parts.append(attributions(plugin, samples, context, PassCache(seed))[0])
-        found = setup.data.aligned(torch.cat(parts), setup.indices, back=True)
+                return attributions(plugin, samples, context, PassCache(seed))[0].cpu()
+
+        found = setup.data.aligned(torch.cat(setup.by_chunk(explained)), setup.indices, back=True)
         return found.to(inputs.device if isinstance(inputs, Tensor) else "cpu")
 
 
@@ -198,15 +201,17 @@ def evaluate(
         data = _data(model, inputs, settings, None, None, masks, extra_inputs, valid)
         given = map_reader(open_one(maps, "maps"), "maps")
         bare = Experiment.without_plugins(model, data, targets, seed=seed, **settings)
-        setup, parts = Setup(replace(bare, maps={"maps": given})), []
+        setup = Setup(replace(bare, maps={"maps": given}))
         check_maps(given, setup)
-        for samples, context in setup.chunks():
+
+        def evaluated(samples: Samples, context: ChunkContext) -> Values:
             axis = context.channel_axis
             found = checked_attributions(samples.maps["maps"], samples.inputs, axis)
             own = Maps(view_of(found, "signed", samples, axis), valid_parts(samples.valid))
             with _blamed(plugin):
-                parts.append(measured(plugin, own, samples, context, seed))
-        values = torch.from_numpy(np.concatenate(parts))
+                return measured(plugin, own, samples, context, seed)
+
+        values = torch.from_numpy(np.concatenate(setup.by_chunk(evaluated)))
         return values.to(
             maps.device if isinstance(maps, Tensor) else "cpu", setup.runner.anatomy.dtype
         )
@@ -280,7 +285,7 @@ class Stages(Sequence[tuple[str, nn.Module]]):
         planned = self._stages[index]
         with insulated():
             model = self._maker.runner.materialize(self._maker.weights(planned.variants[0]))
-            return planned.stage.name, model.to(self._device).eval()
+            return planned.stage.name, moved(model, self._device).eval()
 
 
 def _data(model: nn.Module, inputs: Any, settings: dict[str, Any], *beside: Any) -> Data:

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from salcheck.arithmetic import true_float32
 from salcheck.errors import SalcheckError, describe
 from salcheck.seeding import preserved
 
@@ -14,18 +15,24 @@ from salcheck.seeding import preserved
 @contextmanager
 def insulated() -> Iterator[None]:
     """Work the same whatever mode the caller is in, and leave the caller's generators alone."""
-    with (
-        preserved(),
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        _warning_once(),
-    ):
+    with preserved(), standard_modes(), _warning_once():
         try:
             yield
         except SystemExit as error:
             raise SalcheckError(
                 f"your model or other code of yours stopped the run: {describe(error)}"
             ) from error
+
+
+@contextmanager
+def standard_modes() -> Iterator[None]:
+    """No inference mode, autocast or TF32, and new tensors on the CPU."""
+    with true_float32(), torch.inference_mode(False), ExitStack() as modes:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        if not torch.empty(0).is_cpu:  # This mode slows every operation down.
+            modes.enter_context(torch.device("cpu"))
+        yield
 
 
 @contextmanager

@@ -10,12 +10,15 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from salcheck.process import ProcessState
 
 # The generators are shared by all threads, so only one thread may hold them seeded.
 GENERATORS = threading.RLock()
 _must_restore = True
+# The devices in use besides the CPU, each with the state that its generator was found in.
+_FIRST_STATES: dict[torch.device, Tensor] = {}
 
 
 def derive(*parts: int | str) -> int:
@@ -32,12 +35,28 @@ def keyed_uniform(samples: list[int], size: int, *parts: int | str) -> NDArray[n
     return np.maximum(values[np.subtract(samples, first)], 2.0**-54)
 
 
+def watch(device: torch.device) -> None:
+    """From now on, this device's generator is seeded and restored with the others."""
+    if device.type != "cpu" and device not in _FIRST_STATES:
+        _FIRST_STATES[device] = getattr(torch, device.type).get_rng_state(device)
+
+
+def _devices() -> list[torch.device]:
+    for index in range(len(torch.cuda.default_generators)):  # There are none until CUDA starts.
+        watch(torch.device("cuda", index))
+    return list(_FIRST_STATES)
+
+
+def _device_states() -> dict[torch.device, Tensor]:
+    return {device: getattr(torch, device.type).get_rng_state(device) for device in _devices()}
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """Leave the generators of torch, NumPy and `random` as they were found."""
     with GENERATORS:
         states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        on_devices = _device_states()
     try:
         yield
     finally:
@@ -45,8 +64,8 @@ def preserved() -> Iterator[None]:
             torch.set_rng_state(states[0])
             np.random.set_state(states[1])
             random.setstate(states[2])
-            if on_gpus:
-                torch.cuda.set_rng_state_all(on_gpus)
+            for device, state in (_FIRST_STATES | on_devices).items():
+                getattr(torch, device.type).set_rng_state(state, device)
 
 
 def seed_globals(*parts: int | str) -> None:
@@ -55,8 +74,8 @@ def seed_globals(*parts: int | str) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    for backend in {getattr(torch, device.type) for device in _devices()}:
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
 
 
 @contextmanager
@@ -90,6 +109,6 @@ def _restoring(wanted: bool) -> Iterator[None]:
 
 def generator_states() -> tuple[object, ...]:
     """Equal before and after code that drew no random number."""
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    of_torch = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+    states = torch.get_rng_state(), *_device_states().values()
+    of_torch = [state.numpy().tobytes() for state in states]
     return of_torch, pickle.dumps(np.random.get_state(legacy=False)), random.getstate()

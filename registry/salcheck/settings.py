@@ -29,6 +29,10 @@ def _repeats(value: Any) -> Any:
     return _POSITIVE.validate_python(value)
 
 
+def _precision(value: Any) -> Any:
+    return str(value).lower().removeprefix("torch.")
+
+
 def _kept(value: Any) -> Any:
     return "none" if value is None else _lowered(value)
 
@@ -102,5 +106,6 @@ class Settings(Table):
     keep_maps: Annotated[Literal["none", "trained", "all"], BeforeValidator(_kept)] = "none"
     batch_size: PositiveInt | None = None
     device: Annotated[str, BeforeValidator(str)] | None = None
+    precision: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_precision)] = "float32"
     tuned: bool = True
     words: bool = False

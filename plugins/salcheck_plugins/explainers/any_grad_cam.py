@@ -38,11 +38,11 @@ def pytorch_grad_cam(batch: Batch, *, method: str, layer: str | None = None) -> 
     shapes = []
 
     def as_pictures(values: Tensor) -> Tensor:
-        arranged = batch.arrange(values, name, "output")
+        arranged = batch.arrange(values.to(batch.inputs.dtype), name, "output")
         shapes.append(arranged[:, :1].shape)
         if kind.__name__ in _NEVER_REARRANGE:
             fits = values.ndim == batch.inputs.ndim == 4 and arranged.shape == values.shape
-            if not (fits and arranged.allclose(values, 0, 0, equal_nan=True)):
+            if not (fits and arranged.allclose(values.to(arranged), 0, 0, equal_nan=True)):
                 raise NotApplicable(
                     f"{kind.__name__} needs pictures, and a layer [N, C, H, W] in their order."
                 )
@@ -61,7 +61,9 @@ def pytorch_grad_cam(batch: Batch, *, method: str, layer: str | None = None) -> 
     model.requires_grad_(not cam.detach)
     with ExitStack() if cam.detach else sdpa_kernel(SDPBackend.MATH):
         coarse = _maps(library, cam, batch).view(shapes[0])
-    return torch.from_numpy(library.utils.image.scale_cam_image(batch.resize(coarse).numpy()))
+    return torch.from_numpy(
+        library.utils.image.scale_cam_image(batch.resize(coarse.to(batch.inputs)).cpu().numpy())
+    )
 
 
 class _Tapped(nn.Module):

@@ -85,7 +85,8 @@ def ratio(above: Tensor, below: Tensor) -> Tensor:
 def _first_direction(values: Tensor) -> Tensor:
     """The first left singular vector of each matrix, from the smaller of its Gram matrices."""
     if values.shape[1] <= values.shape[2]:
-        first: Tensor = torch.linalg.eigh(values @ values.mT).eigenvectors[..., -1:]
-        return first
+        # On the CPU: Apple's GPUs have no solver, and others are slow on many small matrices.
+        first: Tensor = torch.linalg.eigh((values @ values.mT).cpu()).eigenvectors[..., -1:]
+        return first.to(values)
     first = values @ _first_direction(values.mT)
     return ratio(first, first.norm(dim=1, keepdim=True))

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from salcheck import Batch, NotApplicable, NumberOrArray, explainer
+from salcheck_plugins.doubles import in_double
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
 from salcheck_plugins.limits import Draws
@@ -35,9 +36,9 @@ def expected_gradients(
         if statistic == "standard_error_of_sum":
             terms = _column(terms.flatten(1).sum(1), terms).expand_as(terms)
         for term in terms.split(len(batch)):
-            total = term.to(torch.float64, copy=True).add_(total)
+            total = in_double(term).add_(total)
             if statistic != "mean":
-                squares = term.to(torch.float64, copy=True).square_().add_(squares)
+                squares = in_double(term).square_().add_(squares)
     mean = total / samples
     if statistic == "mean":
         return mean.to(batch.inputs.dtype)

@@ -63,9 +63,9 @@ def _integral(batch: Batch, start: Tensor, steps: int, multiply_by_inputs: bool)
 
 @torch.no_grad()
 def _are_complete(batch: Batch, start: Tensor, terms: Tensor, tolerance: float) -> Tensor:
-    ends = torch.stack([batch.score(batch.inputs), batch.score(start)]).double()
+    ends = torch.stack([batch.score(batch.inputs), batch.score(start)]).cpu().double()
     by_position = terms.sum(batch.channel_axis) if batch.channel_axis else terms
-    rise, shares = ends[0] - ends[1], by_position.flatten(1).double()
+    rise, shares = ends[0] - ends[1], by_position.flatten(1).cpu().double()
     allowed = tolerance * rise.abs().maximum(LEAST_RISE * shares.abs().sum(1))
     # Written so that a map of NaN counts as complete: no number of steps would mend it.
     return ~((shares.sum(1) - rise).abs() > allowed.maximum(ROUNDING * ends.abs().amax(0)))

@@ -5,6 +5,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from salcheck import Batch, InnerExplainer, explainer
+from salcheck_plugins.doubles import in_double
 from salcheck_plugins.limits import Draws
 from salcheck_plugins.ranges import range_of
 
@@ -40,7 +41,7 @@ def _moments(
         inputs, spread = batch.inputs, noise * range_of(batch)
         # In double precision: squares of a randomized model's gradients can underflow.
         draws = (
-            batch.at(inputs.addcmul(spread, batch.noise(draw))).explain(inner).double()
+            in_double(batch.at(inputs.addcmul(spread, batch.noise(draw))).explain(inner))
             for draw in range(samples)
         )
         mean = next(draws)

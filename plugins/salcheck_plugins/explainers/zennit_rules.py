@@ -49,7 +49,8 @@ class _Call(nn.Module):
         super().__init__()
         self.function = function
         for name, value in weights.items():
-            self.register_parameter(name, None if value is None else nn.Parameter(value, False))
+            own = None if value is None else nn.Parameter(_widened(value), False)
+            self.register_parameter(name, own)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.function(inputs.clone(), *(getattr(self, name) for name in self._parameters))
@@ -153,8 +154,14 @@ class Rules(TorchFunctionMode):
             return None
         self._calls.append(call)
         self.handles.append(rule.copy().register(call))
-        result: Tensor = call(inputs)
+        # The rule calls it again in the backward pass, where no autocast reaches.
+        with torch.autocast(inputs.device.type, enabled=False):
+            result: Tensor = call(_widened(inputs))
         return result.clone()  # The model may edit it in place.
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _channels(layer: _Layer) -> int | None:

@@ -25,7 +25,7 @@ def pointing(maps: Tensor, batch: Batch) -> Tensor:
 
 def mass_in_mask(maps: Tensor, batch: Batch) -> Tensor:
     """The share of the positive attribution that lies in the mask."""
-    mask, mass = _mask(batch), maps.flatten(1).relu().double()
+    mask, mass = _mask(batch).cpu(), maps.flatten(1).relu().cpu().double()
     return _where_masked((mass * mask).sum(1) / mass.sum(1), mask)
 
 

@@ -66,7 +66,7 @@ def blanks(batch: Batch) -> list[Fill]:
 
 
 def key_of(fill: Fill) -> Hashable:
-    return (fill.shape, fill.double().numpy().tobytes()) if isinstance(fill, Tensor) else fill
+    return (fill.shape, fill.cpu().double().numpy().tobytes()) if isinstance(fill, Tensor) else fill
 
 
 def baseline_for(batch: Batch, baseline: Fill, option: str = "baseline") -> Tensor:

@@ -37,6 +37,11 @@ class Samples:
         first = rows.indices(len(self))[0] if isinstance(rows, slice) else rows[0]
         return replace(self._changed(lambda values: values[rows]), start=self.start + first)
 
+    def split(self, size: int) -> list["Samples"]:
+        if len(self) <= size:
+            return [self]
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
     def to(self, device: torch.device, dtype: torch.dtype) -> "Samples":
         placed = self._changed(lambda t: t.to(device, dtype if t.is_floating_point() else None))
         return replace(placed, indices=self.indices, ids=self.ids, maps=self.maps)

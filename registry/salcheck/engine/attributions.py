@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from salcheck.data.arrays import as_tensor
 from salcheck.data.samples import Samples
 from salcheck.data.text import WORDS, by_word
+from salcheck.model.devices import to_device
 
 PICTURE_SIDE = 128
 PICTURE_LENGTH = 1024
@@ -23,8 +24,9 @@ def numbers(returned: Any, device: torch.device) -> Tensor:
     tensor = returned.detach() if isinstance(returned, Tensor) else as_tensor(returned)
     if tensor.is_complex():
         raise TypeError("it returned complex numbers")
+    tensor = to_device(tensor, device)
     dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-    return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def checked_attributions(returned: Any, inputs: Tensor, channel_axis: int | None) -> Tensor:

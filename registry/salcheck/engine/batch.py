@@ -48,7 +48,7 @@ class Batch(ControlBatch):
         if latest is not None and latest[0] is bound_to:
             return latest[1]
         self._call.model = latest = None
-        model = runner.materialize(self._cache.weights)
+        model = runner.for_explainer(self._cache.weights)
         runner.head.attach(model, self._bound)
         if cut := runner.anatomy.cut:
             model.register_forward_hook(lambda _, args, scores: cut.guard(scores, args[0]))

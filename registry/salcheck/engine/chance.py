@@ -20,7 +20,7 @@ def shifted(maps: Tensor, fractions: NDArray[np.float64]) -> Tensor:
     moved = _rolled(maps, fractions)
     for row in _often_flat(maps):
         if (among := _among_parts(maps[row].cpu(), fractions[row])) is not None:
-            moved[row] = among
+            moved[row] = among.to(moved)
     return moved
 
 

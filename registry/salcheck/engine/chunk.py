@@ -37,13 +37,12 @@ STACKED_VALUES, STACKED_WEIGHTS = 1 << 18, 1 << 24
 
 
 class Chunk:
-    def __init__(self, job: Job, maker: VariantMaker, samples: Samples) -> None:
-        runner = maker.runner
+    def __init__(self, job: Job, maker: VariantMaker, samples: Samples, guard: Guard) -> None:
+        runner, self.guard = maker.runner, guard
         self.job, self._maker, self.samples = job, maker, runner.place(samples)
         weights = sum(tensor.numel() for tensor in runner.trained.values())
         sizes = STACKED_VALUES // samples.inputs.numel(), STACKED_WEIGHTS // weights
         self._stack = max(1, min(16, *sizes))
-        self.guard = Guard(can_shrink=max(len(samples), runner.rows) > 1)
         self._maps = MapMaker(job, maker, self.samples, self.guard)
         unordered = runner.anatomy.is_table or runner.anatomy.is_text
         self._scorer = Scorer(unordered, self.samples, self.guard, self._stack)

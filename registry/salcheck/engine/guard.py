@@ -1,10 +1,10 @@
 """Whatever goes wrong in a plugin costs only its own cells."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from salcheck.errors import NotApplicable, OptionError, SalcheckError, describe
-from salcheck.model.devices import is_out_of_memory
+from salcheck.model.rows import is_out_of_memory
 from salcheck.values import Problem
 
 
@@ -12,17 +12,25 @@ class Dropped(Exception):
     """The plugin has failed, and that is on record."""
 
 
+class Starved(MemoryError):
+    """A plugin lacks memory for even one row. The others need not go on at that size."""
+
+    def __init__(self, key: str, problem: Problem) -> None:
+        self.key, self.problem = key, problem
+
+
 class Guard:
-    """`can_shrink` says whether a smaller batch may cure a lack of memory.
+    """`can_shrink` says whether a smaller batch may cure a lack of memory. The `starved`
+    plugins have shown that it cannot.
 
     With `where`, which gives a key's place in the suite, an option that does not fit stops the run,
     unless the plugin has no place there.
     """
 
-    def __init__(self, can_shrink: bool) -> None:
-        self.failed: set[str] = set()
+    def __init__(self, can_shrink: bool, starved: Mapping[str, Problem]) -> None:
+        self.failed = set(starved)
         self.where: Callable[[str], str] | None = None
-        self._can_shrink, self._new = can_shrink, dict[str, Problem]()
+        self._can_shrink, self._new = can_shrink, dict(starved)
 
     @contextmanager
     def __call__(self, key: str) -> Iterator[None]:
@@ -30,11 +38,13 @@ class Guard:
             raise Dropped
         try:
             yield
-        except Dropped:
+        except (Dropped, Starved):
             raise
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error) and self._can_shrink:
-                raise
+            if is_out_of_memory(error):
+                if self._can_shrink:
+                    raise
+                raise Starved(key, Problem("failed", describe(error))) from None
             if isinstance(error, OptionError) and self.where and self.where(key):
                 raise SalcheckError(f"{self.where(key)}.{error}") from error
             is_misfit = isinstance(error, SalcheckError) and self.where and not self.where(key)

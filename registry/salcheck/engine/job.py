@@ -9,7 +9,7 @@ from torch import Tensor
 from salcheck.data.pool import Pool
 from salcheck.data.samples import Samples
 from salcheck.engine.caches import Places
-from salcheck.model.anatomy import Subject
+from salcheck.model.subject import Subject
 from salcheck.model.variants import Variant
 from salcheck.registry.plugin import Plugin
 from salcheck.values import (

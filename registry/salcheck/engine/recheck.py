@@ -6,6 +6,7 @@ They make a batch of their own, so its random draws do not depend on the run's b
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -172,7 +173,8 @@ def _all_scores(setup: Setup) -> list[float]:
     runner, found, count, size = setup.runner, [], len(setup.indices), setup.chunk_rows
     for rows in np.split(np.arange(count), range(size, count, size)):
         samples = setup.with_targets(rows)
-        found += runner.predict(TRAINED_WEIGHTS, samples).explained.tolist()
+        scores = runner.anatomy.rows.fitting(partial(runner.predict, TRAINED_WEIGHTS, samples))
+        found += scores.explained.tolist()
     return found
 
 

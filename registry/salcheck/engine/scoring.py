@@ -104,7 +104,7 @@ def score_columns(found: list[tuple[Scores, Scores, bool]]) -> list[dict[Column,
     """For each variant, how far it is from its reference model, and whether it is blind."""
     before, after, blind = zip(*found, strict=True)
     own_a, a, own_b, b = (
-        torch.stack(part).double().cpu()
+        torch.stack(part).cpu().double()
         for side in (before, after)
         for part in zip(*side, strict=True)
     )

@@ -1,9 +1,10 @@
 """An experiment met with its model: the task, the targets, and the samples in their chunks."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,12 +21,15 @@ from salcheck.engine.subject import subject_of
 from salcheck.errors import SalcheckError, located
 from salcheck.experiment import DEFAULT_PLUGINS, FOR_TEXT, Experiment
 from salcheck.model.copies import TRAINED
+from salcheck.model.devices import CPU
 from salcheck.model.runner import Runner
 from salcheck.model.task import Task
 from salcheck.model.variants import VariantMaker
 from salcheck.seeding import borrowed
 from salcheck.training.quality import Quality, check_labels, quality
 from salcheck.values import Picture
+
+T = TypeVar("T")
 
 MOST_CHUNK_ROWS = 1024
 QUALITY_SAMPLES = 256
@@ -46,8 +50,12 @@ class Setup:
         with borrowed():
             self.runner = runner = Runner(subject)
         task, axis = runner.task, runner.anatomy.channel_axis
-        self.subject = replace(
-            subject, request=replace(subject.request, task=task, guess=False, labels=None)
+        request = replace(subject.request, task=task, guess=False, labels=None)
+        # Each worker takes a GPU of its own, whichever one holds the user's model.
+        home = CPU if subject.home.type == "cuda" else subject.home
+        self.subject, self._fitting = (
+            replace(subject, request=request, home=home),
+            runner.anatomy.rows.fitting,
         )
         # Held weakly, as a cycle would keep the model's copies until a full collection.
         self.pool = Pool(data, settings.seed, partial(Setup._substitutes, weakref.proxy(self)))
@@ -80,8 +88,9 @@ class Setup:
             _refuse_doubt(head.task, self._given, self.data.labels)
         if self._given is not None:
             return self._given
-        blocks = map(self._read, self.data.inputs.blocks(self.runner.rows))
-        return torch.cat([self._own_targets(samples) for samples in blocks]).cpu().numpy()
+        blocks = self.data.inputs.blocks(self.runner.rows)
+        found = [self._fitting(partial(self._own_targets, indices)) for indices in blocks]
+        return torch.cat(found).cpu().numpy()
 
     @cached_property
     def quality(self) -> Quality | None:
@@ -91,7 +100,8 @@ class Setup:
             return None
         count = QUALITY_SAMPLES if self._given is not None else len(self.data.inputs)
         chosen = self.data.inputs.spread(count, self.experiment.settings.seed)
-        return quality(runner.trained_model(), runner.head, self.data, labels, chosen, runner.rows)
+        of = partial(quality, runner.trained_model(), runner.head, self.data, labels, chosen)
+        return self._fitting(lambda: of(runner.rows))
 
     @property
     def pictured(self) -> list[int]:
@@ -122,19 +132,27 @@ class Setup:
     def samples(self, start: int, stop: int) -> Samples:
         return self.at_rows(np.arange(start, min(stop, len(self.indices))))
 
-    def chunks(self) -> Iterator[tuple[Samples, ChunkContext]]:
-        """All rows, on the model's device."""
-        runner = self.runner
-        for start in range(0, len(self.indices), self.chunk_rows):
-            context = ChunkContext(self.pool, runner.anatomy.channel_axis, runner)
-            yield runner.place(self.samples(start, start + self.chunk_rows)), context
+    def by_chunk(self, call: Callable[[Samples, ChunkContext], T]) -> list[T]:
+        """What `call` makes of all rows, which it gets on the model's device."""
+        runner, found, start = self.runner, list[T](), 0
+
+        def next_chunk() -> int:
+            samples = runner.place(self.samples(start, start + min(self.chunk_rows, runner.rows)))
+            found.append(
+                call(samples, ChunkContext(self.pool, runner.anatomy.channel_axis, runner))
+            )
+            return len(samples)
+
+        while start < len(self.indices):
+            start += self._fitting(next_chunk)
+        return found
 
     def with_targets(self, rows: Indices) -> Samples:
         """At most a chunk of the run's rows, on the model's device."""
         is_numbered = self._given is not None or self.runner.task.has("scores")
         given = torch.from_numpy(self.targets[rows]) if is_numbered else None
         with located("task"):
-            return self.runner.fixed(self._read(self.indices[rows]), given)
+            return self._fitting(partial(self.runner.fixed, self._read(self.indices[rows]), given))
 
     def at_rows(self, rows: Indices) -> Samples:
         """The same on the CPU, with their regions and valid positions."""
@@ -144,15 +162,16 @@ class Setup:
         if self.data.text is not None:
             samples = self._with_words(samples, self.data.text, self.indices[rows])
         elif samples.valid is None:
-            samples = replace(samples, valid=runner.anatomy.ignored.valid(samples))
+            samples = replace(samples, valid=self._valid(samples))
         if samples.valid is not None and not (filled := samples.valid.flatten(1).any(1)).all():
             empty = samples.indices[int(filled.int().argmin())]
             raise SalcheckError(f"valid: sample {empty} has no position.")
         given, indices = self.experiment.maps.items(), self.indices[rows]
         maps = {label: self.data.aligned(each.read(rows), indices) for label, each in given}
-        return replace(samples, start=int(rows[0]), maps=maps).to(
-            torch.device("cpu"), runner.anatomy.dtype
-        )
+        return replace(samples, start=int(rows[0]), maps=maps).to(CPU, runner.anatomy.dtype)
+
+    def _valid(self, samples: Samples) -> Tensor | None:
+        return self._fitting(partial(self.runner.anatomy.ignored.valid, samples))
 
     def _with_words(self, samples: Samples, text: Text, indices: Indices) -> Samples:
         """A word counts at its first token. Unless `words` is set, each token is one."""
@@ -161,7 +180,7 @@ class Setup:
         counts = (words >= 0) & entry.real(ids, samples.extras.get(REAL))
         valid = samples.valid
         if valid is None and text.real is None:
-            valid = self.runner.anatomy.ignored.valid(samples)
+            valid = self._valid(samples)
         counts &= True if valid is None else valid
         words = (words if self.experiment.settings.words else counts.cumsum(1)).where(counts, -1)
         begins = counts & (first_tokens(words) == torch.arange(ids.shape[1], device=ids.device))
@@ -188,9 +207,9 @@ class Setup:
         )
         return replace(samples, masks=masks, valid=valid)
 
-    def _own_targets(self, samples: Samples) -> Tensor:
+    def _own_targets(self, indices: Indices) -> Tensor:
         with located("task"):
-            fixed = self.runner.fixed(samples, None)
+            fixed = self.runner.fixed(self._read(indices), None)
         if self.per_sample == 1:
             return self.runner.task.numbers(fixed)
         with torch.no_grad():

@@ -8,13 +8,16 @@ from torch import nn
 
 from salcheck.data.dataset import Data
 from salcheck.data.samples import Samples
+from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment
-from salcheck.model.anatomy import Subject
-from salcheck.model.copies import adopt
+from salcheck.model.copies import adopt, moved
+from salcheck.model.devices import CPU, choose_device, is_about_devices
 from salcheck.model.entry import Entry
 from salcheck.model.probes.embedding import examine_text
 from salcheck.model.probes.task_choice import Request
+from salcheck.model.subject import Subject
 from salcheck.model.task import Task
+from salcheck.settings import Settings
 
 PREPARING_SAMPLES = 64
 PROBE_SAMPLES, PROBE_BYTES = 8, 16 << 20
@@ -24,8 +27,9 @@ def subject_of(experiment: Experiment) -> tuple[Subject, Data]:
     """Texts come back with their padding on the side that suits the model."""
     data, settings, targets = experiment.data, experiment.settings, experiment.targets
     model, entry = adopt(experiment.model), Entry(settings.explained)
+    home = next(experiment.model.parameters()).device
     if data.text is not None:
-        entry, data = examine_text(model, data, settings.explained)
+        entry, data = _examined(model, data, settings, home)
     usual = "generation" if entry.last_token else "classification"
     task = Task.of(experiment.task or experiment.resolver.one("task", usual))
     entry = replace(entry, last_token=entry.last_token and task.traits.last_token)
@@ -33,11 +37,24 @@ def subject_of(experiment: Experiment) -> tuple[Subject, Data]:
     guess = experiment.task is None and not entry.last_token
     request = Request(task, guess, settings.output, entry, data.labels, given)
     probe = _probe(data, model, entry)
-    subject = Subject(model, probe, request, settings, data.names.features, _shortest(data))
+    subject = Subject(model, probe, request, settings, data.names.features, _shortest(data), home)
     if task.has("prepare"):
         chosen = np.sort(data.inputs.spread(PREPARING_SAMPLES, settings.seed))
         subject = subject.after_preparing(data.read(chosen))
     return subject, data
+
+
+def _examined(
+    model: nn.Module, data: Data, settings: Settings, home: torch.device
+) -> tuple[Entry, Data]:
+    """On the CPU, unless the model names another device in its code."""
+    try:
+        return examine_text(model, data, settings.explained)
+    except SalcheckError as error:
+        device = choose_device(settings.device, home)
+        if device == CPU or not is_about_devices(error, device):
+            raise
+    return examine_text(moved(model, device), data, settings.explained)
 
 
 def _probe(data: Data, model: nn.Module, entry: Entry) -> Samples:

@@ -1,20 +1,19 @@
 """Runs units in one process, in smaller pieces when memory runs out."""
 
-import gc
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
-
-import torch
 
 from salcheck.data.samples import Samples
 from salcheck.engine.chunk import Chunk
+from salcheck.engine.guard import Guard, Starved
 from salcheck.engine.job import Job, Record, Unit
-from salcheck.model.devices import is_out_of_memory
+from salcheck.model.rows import is_out_of_memory
 from salcheck.model.runner import Runner
 from salcheck.model.variants import VariantMaker
 from salcheck.seeding import borrowed
-from salcheck.values import Comparison
+from salcheck.values import Comparison, Problem
 
 KEPT_DRAW_BYTES = 512 << 20
 SECONDS_A_RECORD, MOST_VARIANTS_A_RECORD = 2.0, 16
@@ -24,8 +23,9 @@ class Worker:
     def __init__(self, job: Job, maker: VariantMaker | None = None) -> None:
         self.maker = maker or VariantMaker(Runner(job.subject), job.pool, job.seed)
         self.maker.spare_bytes = KEPT_DRAW_BYTES if job.several_chunks else 0
-        self._job = job
+        self._job, self._rows = job, self.maker.runner.anatomy.rows
         self._chunk: Chunk | None = None
+        self._starved: dict[str, Problem] = {}
 
     def go_on_with(self, job: Job) -> None:
         """A later form of the job, with its variants. The maps at hand stay."""
@@ -35,35 +35,24 @@ class Worker:
 
     def rehearse(self, samples: Samples) -> Record:
         while True:
-            try:
-                with borrowed():
-                    return self._chunk_for(samples[: self.maker.runner.rows]).rehearse()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            self._shrink(len(samples))
+            with self._making_room(), borrowed():
+                return self._chunk_for(samples[: self._rows.most]).rehearse()
 
     def run(self, unit: Unit) -> Iterator[Record]:
-        samples, left, runner = unit.samples, dict.fromkeys(unit.comparisons), self.maker.runner
-        if len(samples) <= runner.rows:
-            try:
-                chunk = self._chunk_for(samples)
-                chunk.take_up(unit)
-                for record in self._by_the_clock(chunk, unit.comparisons):
+        samples, left = unit.samples, dict.fromkeys(unit.comparisons)
+        while len(samples) <= self._rows.most:
+            with self._making_room():
+                self._chunk_for(samples).take_up(unit)
+                for record in self._by_the_clock(self._chunk_for(samples), list(left)):
                     yield record
                     for comparison in record.finished:
                         del left[comparison]
                 return
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                del chunk
-            self._shrink(len(samples))
-        size = runner.rows
-        for start in range(0, len(samples), size):
-            yield from self.run(
-                Unit(samples[start : start + size], list(left), unit.failed, {}, unit.measured)
-            )
+        start = 0
+        while start < len(samples):
+            piece = samples[start : start + self._rows.most]
+            yield from self.run(Unit(piece, list(left), unit.failed, {}, unit.measured))
+            start += len(piece)
 
     def _by_the_clock(self, chunk: Chunk, comparisons: list[Comparison]) -> Iterator[Record]:
         """A chunk scores many variants together, so it gets only as many as are soon done."""
@@ -86,14 +75,20 @@ class Worker:
         kept = self._chunk
         if kept is None or (kept.samples.start, len(kept.samples)) != (samples.start, len(samples)):
             self._chunk = kept = None
-            self._chunk = kept = Chunk(self._job, self.maker, samples)
+            guard = Guard(self._rows.most > 1, self._starved)
+            self._chunk = kept = Chunk(self._job, self.maker, samples, guard)
         return kept
 
-    def _shrink(self, samples: int) -> None:
-        runner = self.maker.runner
-        if runner.rows == 1:
-            raise MemoryError("there is not enough memory for even one sample")
-        runner.rows = max(1, (samples if samples > 1 else runner.rows) // 2)
-        self._chunk = None
-        gc.collect()
-        torch.cuda.empty_cache()
+    @contextmanager
+    def _making_room(self) -> Iterator[None]:
+        """A block that runs out of memory ends quietly, to be tried again."""
+        try:
+            yield
+        except Starved as starved:
+            self._chunk, self._starved[starved.key] = None, starved.problem
+            self._rows.restore()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._chunk = None
+            self._rows.halve()

@@ -34,7 +34,7 @@ def _faults(setup: Setup) -> Iterator[Fault]:
     runner, task = setup.runner, setup.runner.task
     singles = [setup.samples(row, row + 1) for row in range(SAMPLES)]
     apart = torch.cat([runner.predict(TRAINED, sample).explained for sample in singles])
-    runner.rows = SAMPLES
+    runner.anatomy.rows.most = SAMPLES
     samples = setup.samples(0, SAMPLES)
     found = runner.differentiate(TRAINED, samples, True, ())
     together, choices = found.scores

@@ -1,16 +1,15 @@
 """All that experiments on the trained model find out about it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from salcheck.data.samples import Samples
 from salcheck.errors import SalcheckError
-from salcheck.model.copies import TRAINED, ModelCopy, Weights, tensors_of
-from salcheck.model.devices import MOST_ROWS, best_rows, choose_device
+from salcheck.model.copies import TRAINED, Weights
 from salcheck.model.flow import RECURRENT
 from salcheck.model.head import Head
 from salcheck.model.layers import default_layers, named_layers
@@ -24,39 +23,12 @@ from salcheck.model.probes.independence import observe
 from salcheck.model.probes.observation import Observation
 from salcheck.model.probes.outputs import as_probabilities, ends_in_squashes
 from salcheck.model.probes.slopes import Slopes
-from salcheck.model.probes.task_choice import Request, prepared
 from salcheck.model.redraw import Owner, find_owners, is_statistic
+from salcheck.model.rows import MOST_ROWS, Rows, best_rows
+from salcheck.model.subject import Placed, Subject
 from salcheck.seeding import seeded
-from salcheck.settings import Settings
 
 _ALONG_AN_AXIS = (*RECURRENT, "stft", "fft_rfft", "fft_fft", "unfold")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A model that `adopt` returned, and all else that any process needs to examine it.
-
-    `shortest` is the text with the most padding on its right, if one has any.
-    """
-
-    template: nn.Module
-    probe: Samples
-    request: Request
-    settings: Settings
-    features: list[str] | None = None
-    shortest: Samples | None = None
-
-    def fresh_copy(self, trained: Weights) -> ModelCopy:
-        """With buffers of its own, since a model may write to them."""
-        own = {name: trained[name].clone() for name, _ in self.template.named_buffers()}
-        return ModelCopy(self.template, {**trained, **own})
-
-    def after_preparing(self, samples: Samples) -> "Subject":
-        """For a task that must first see the trained model's outputs."""
-        device, dtype = choose_device(self.settings.device), next(self.template.parameters()).dtype
-        copy = self.fresh_copy(_on(device, tensors_of(self.template)))
-        task = prepared(self.request.task, copy, samples.to(device, dtype), self.request)
-        return replace(self, request=replace(self.request, task=task))
 
 
 class Anatomy:
@@ -64,21 +36,15 @@ class Anatomy:
 
     @staticmethod
     def of(subject: Subject) -> tuple["Anatomy", Observation]:
-        device = choose_device(subject.settings.device)
-        trained = _on(device, tensors_of(subject.template))
-        probe = subject.probe.to(device, next(subject.template.parameters()).dtype)
-        fresh, most = partial(subject.fresh_copy, trained), subject.settings.batch_size or MOST_ROWS
-        seen, notes = observe(fresh, probe, subject.request, most)
-        return Anatomy(subject, trained, seen, probe, notes), seen
+        placed = subject.placed()
+        fresh, most = partial(subject.fresh_copy, placed.trained), subject.settings.batch_size
+        seen, notes = observe(fresh, placed.probe, placed.request, most or MOST_ROWS)
+        return Anatomy(subject, placed, seen, notes), seen
 
     def __init__(
-        self,
-        subject: Subject,
-        trained: Weights,
-        seen: Observation,
-        probe: Samples,
-        notes: list[str],
+        self, subject: Subject, placed: Placed, seen: Observation, notes: list[str]
     ) -> None:
+        trained, probe, self._request, self.left_on_cpu = placed
         trace, flow, settings = seen.trace, seen.flow, subject.settings
         self._subject, self._flow, self._probe, self._notes = subject, flow, seen.samples, notes
         self.trained, self.owners, self.choices = (
@@ -88,7 +54,7 @@ class Anatomy:
         )
         self.device, self.dtype = probe.inputs.device, probe.inputs.dtype
         self.shape, ndim = probe.inputs.shape[1:], probe.inputs.ndim
-        self.rows = 1 if seen.head.alone else settings.batch_size or best_rows(trace, trained)
+        self.rows = Rows(1 if seen.head.alone else settings.batch_size or best_rows(trace, trained))
         self.layers = default_layers(trace, flow, self.owners, seen.blocks)
         idle = (o for o in self.owners if trace.first_use.keys().isdisjoint(o.tensors.values()))
         self._unseen = [owner.name for owner in idle if trace.branches_on_data]
@@ -108,7 +74,7 @@ class Anatomy:
         self.places = Places(trace, flow, seen.blocks, origins, self.channel_axis)
         self._places = {self.shape: self.places}
         self.cut = find_cut(seen, origins, self._slopes, probe, subject.features)
-        redraw = partial(_redrawn, self.owners, self.device)
+        redraw = partial(_redrawn, self.owners, trained)
         self.ignored = Ignored(seen, self._slopes, self.cut, self.channel_axis, redraw)
 
     def findings(self) -> Iterator[str]:
@@ -138,7 +104,7 @@ class Anatomy:
     def places_at(self, samples: Samples) -> Places:
         """A plugin may send inputs of another size, at which the layers lie otherwise."""
         if (shape := samples.inputs.shape[1:]) not in self._places:
-            request = replace(self._subject.request, task=self.head.task, guess=False, given=None)
+            request = replace(self._request, task=self.head.task, guess=False, given=None)
             copy = self._subject.fresh_copy(self.trained)
             seen = Observation(copy, samples[[0] * len(self._probe)], request)
             origins = Origins(seen.flow)
@@ -181,13 +147,9 @@ def _few(names: list[str]) -> str:
     return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
 
 
-def _on(device: torch.device, weights: Weights) -> dict[str, Tensor]:
-    return {name: tensor.detach().to(device) for name, tensor in weights.items()}
-
-
-def _redrawn(owners: list[Owner], device: torch.device) -> Weights:
+def _redrawn(owners: list[Owner], like: Weights) -> Weights:
     with seeded("probe"):
-        return _on(device, {name: t for owner in owners for name, t in owner.draw().items()})
+        return {name: t.to(like[name]) for owner in owners for name, t in owner.draw().items()}
 
 
 def _with_kind_of_output(seen: Observation, top: tuple[str, ...]) -> Head:

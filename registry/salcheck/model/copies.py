@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from salcheck.errors import SalcheckError, describe
 
@@ -15,6 +16,7 @@ Weights = Mapping[str, Tensor]
 """The tensors in which a variant differs from the trained model, by name."""
 
 TRAINED: Weights = {}
+_TORCHS = vars(nn.Module()).keys()
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -34,17 +36,22 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Tensor], str, Tens
 
 
 def copy_model(model: nn.Module, values: Weights) -> nn.Module:
-    """A deep copy whose tensors are `values`, which names them all. They are not copied."""
+    """A deep copy whose tensors are `values`, which names them all. They are not copied.
+
+    Tensors and devices that are plain attributes follow them to their device.
+    """
     memo: dict[int, object] = {}
+    device = next(iter(values.values())).device
     for name, old in tensors_of(model).items():
         new = values[name].detach()
         is_parameter = isinstance(old, nn.Parameter)
         memo[id(old)] = nn.Parameter(new, requires_grad=False) if is_parameter else new
     for module in model.modules():
-        for value in vars(module).values():
-            # Old-style weight norm, and models that keep an activation, hold such tensors.
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
+        for value in _attribute_tensors(module):
+            # Old-style weight norm, and models that keep an activation, hold tensors with a graph.
+            if id(value) not in memo and (value.device != device or not value.is_leaf):
+                placed = value.detach().to(device, copy=True)
+                memo[id(value)] = placed.requires_grad_(value.is_leaf and value.requires_grad)
     try:
         copied = copy.deepcopy(model, memo)
     except Exception as error:
@@ -55,19 +62,39 @@ def copy_model(model: nn.Module, values: Weights) -> nn.Module:
         for key, value in vars(module).items():
             if isinstance(value, FunctionType) and value.__closure__:
                 vars(module)[key] = _rebound(value, memo)
+            elif isinstance(value, torch.device) or (key == "device" and isinstance(value, str)):
+                vars(module)[key] = device if isinstance(value, torch.device) else str(device)
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
     return copied
+
+
+def _attribute_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Not the parameters in a plain list, for which a model is refused."""
+    own = [value for key, value in vars(module).items() if key not in _TORCHS]
+    for leaf in tree_leaves(own):
+        if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
+            yield leaf
+
+
+def moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """A copy that can be trained, unless the model is on that device already."""
+    if next(model.parameters()).device == device:
+        return model
+    values = {name: tensor.to(device) for name, tensor in tensors_of(model).items()}
+    return copy_model(model, values).requires_grad_()
 
 
 def _rebound(function: FunctionType, copies: dict[int, object]) -> FunctionType:
     """A lambda or patched `forward` that uses the copy's modules, as deepcopy leaves it be."""
 
-    def moved(cell: CellType) -> CellType:
+    def own(cell: CellType) -> CellType:
         value = cell.cell_contents
         if isinstance(value, MethodType) and id(value.__self__) in copies:
             return CellType(MethodType(value.__func__, copies[id(value.__self__)]))
         return CellType(copies[id(value)]) if id(value) in copies else cell
 
-    cells = tuple(map(moved, function.__closure__ or ()))
+    cells = tuple(map(own, function.__closure__ or ()))
     rebound = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, cells
     )
@@ -126,7 +153,12 @@ def allow_rnn_gradients(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
             module.dropout = 0.0
-            module.train()
+            module.register_forward_pre_hook(_in_train_mode)
+
+
+def _in_train_mode(module: nn.Module, args: Any) -> None:
+    """At every call, since explainers call `eval()` on the model that they get."""
+    module.training = True
 
 
 class ModelCopy:
@@ -159,8 +191,6 @@ class ModelCopy:
         for module in self._caching:
             module.train(True)
             module.train(False)
-        if self._caching:
-            allow_rnn_gradients(self.model)
 
     @contextmanager
     def using(

@@ -1,42 +1,37 @@
-"""Where a model runs, and how many rows go through it at once."""
+"""Which device a model runs on, and what that device can do."""
 
 import torch
+from torch import Tensor
 
 from salcheck.errors import SalcheckError
-from salcheck.model.copies import Weights
-from salcheck.model.trace import Trace
+from salcheck.seeding import watch
 
-# The widest activation of a pass: small enough for the cache, large enough to outweigh the weights.
-CPU_WIDEST_BYTES = 14 << 20, 28 << 20
-CPU_PASS_BYTES = 2 << 30
-MOST_ROWS = 4096
+CPU = torch.device("cpu")
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, home: torch.device = CPU) -> torch.device:
+    """By default the model's `home`, where the user keeps it. One on the CPU moves to CUDA."""
+    usual = "cuda" if home == CPU and torch.cuda.is_available() else home
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(0, device=device).device
+        device = torch.empty(0, device=name or usual).device
     except (AssertionError, RuntimeError, ImportError) as error:
         cause = str(error).partition("\n")[0]
-        raise SalcheckError(f"device: {name!r} cannot be used here: {cause}") from error
+        raise SalcheckError(
+            f"device: {name or str(usual)!r} cannot be used here: {cause}"
+        ) from error
+    if device.type == "meta":
+        raise SalcheckError("device: 'meta' cannot be used, as it holds no values.")
+    watch(device)
+    return device
 
 
-def best_rows(trace: Trace, trained: Weights) -> int:
-    """As many rows as keep a CPU's cache warm, or fill a part of a GPU."""
-    count, device = len(trace.inputs), trace.inputs.device
-    made = (t for op in trace.ops for t in op.outputs if trace.varies(t) and not t.is_sparse)
-    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in made}
-    row_bytes, widest = max(1, sum(sizes.values()) // count), max(sizes.values()) // count
-    if device.type == "cuda":
-        rows = torch.cuda.get_device_properties(device).total_memory // 8 // row_bytes
-    else:
-        low, high = CPU_WIDEST_BYTES
-        weights = sum(t.numel() * t.element_size() for t in trained.values())
-        rows = min(max(low, min(weights, high)) // widest, CPU_PASS_BYTES // row_bytes)
-    return int(min(1 << (max(1, rows).bit_length() - 1), MOST_ROWS))
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Doubles become single on Apple's GPUs, which have no float64."""
+    try:
+        return values.to(device)
+    except TypeError:
+        return values.float().to(device)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
+def is_about_devices(error: BaseException, device: torch.device) -> bool:
+    return any(word in str(error).lower() for word in ("device", device.type))

@@ -1,7 +1,7 @@
 """How inputs enter a model. Token ids enter an embedding, whose output is what is explained."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,8 @@ class Entry:
 
     Ids enter the module `embedding`, `transposed` or not. `padding` is the id by which the model
     knows padding, and `specials` has the ids of tokens by name. A language model is read at the
-    `last_token`, and its `output_layer` is run on that one alone.
+    `last_token`, and its `output_layer` is run on that one alone. The extra inputs `on_cpu` stay
+    there. A `halved` model runs under autocast to bfloat16.
     """
 
     argument: str | None = None
@@ -29,6 +30,8 @@ class Entry:
     specials: Mapping[str, int] = field(default_factory=dict)
     last_token: bool = False
     output_layer: str | None = None
+    on_cpu: tuple[str, ...] = ()
+    halved: bool = False
 
     def call(
         self,
@@ -70,7 +73,13 @@ class Entry:
     def lookup(self, model: nn.Module, ids: Tensor) -> Tensor:
         with torch.no_grad():
             found: Tensor = model.get_submodule(str(self.embedding))(ids)
-        return found
+        return found.float() if self.halved else found
+
+    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        """For whatever runs the model's modules."""
+        if not self.halved:
+            return nullcontext()
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
     def embedded(self, model: nn.Module, samples: Samples) -> Samples:
         """Samples of ids, with their embeddings as inputs. Others stay as they are."""
@@ -80,9 +89,11 @@ class Entry:
         return replace(samples, inputs=self.lookup(model, samples.inputs), extras=extras)
 
     def _plainly(self, function: Any, inputs: Tensor, extras: Mapping[str, Tensor]) -> Any:
-        if self.argument is None:
-            return function(inputs, **extras)
-        return function(**{self.argument: inputs}, **extras)
+        extras = {name: t.cpu() if name in self.on_cpu else t for name, t in extras.items()}
+        with self.precision(inputs.device):
+            if self.argument is None:
+                return function(inputs, **extras)
+            return function(**{self.argument: inputs}, **extras)
 
     def _replacer(self, point: Tensor, words: Tensor | None) -> Callable[..., Tensor]:
         """No plugin can move padding or a special token. The table stays in the traced flow."""

@@ -38,13 +38,13 @@ def by_length(output: Output, samples: Samples) -> Any:
     return tree_map(in_order, *parts)
 
 
-def ignores_padding(output: Output, sample: Samples) -> bool | None:
+def ignores_padding(output: Output, sample: Samples, tolerance: float) -> bool | None:
     """By experiment on a padded sample. None if the model needs its full length."""
     try:
         whole, short = tree_leaves(output(sample)), tree_leaves(by_length(output, sample))
         pairs = [(a, b) for a, b in zip(whole, short, strict=True) if isinstance(a, Tensor)]
         if all(a.shape == b.shape for a, b in pairs):
-            return all(bool((a - b).abs().max() <= 1e-4 * a.abs().max()) for a, b in pairs)
+            return all(bool((a - b).abs().max() <= tolerance * a.abs().max()) for a, b in pairs)
     except Exception:
         return None
     return None

@@ -9,16 +9,27 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from salcheck.data.samples import Samples
 from salcheck.data.text import TOKENS
 from salcheck.errors import NotApplicable, SalcheckError
-from salcheck.model.anatomy import Anatomy, Subject
+from salcheck.model.anatomy import Anatomy
 from salcheck.model.attention.reader import AttentionReader
-from salcheck.model.copies import TRAINED, ModelCopy, Weights, allow_rnn_gradients, copy_model
-from salcheck.model.devices import is_out_of_memory
+from salcheck.model.copies import (
+    TRAINED,
+    ModelCopy,
+    Weights,
+    allow_rnn_gradients,
+    copy_model,
+    tensors_of,
+)
 from salcheck.model.fast import Tape, tune
+from salcheck.model.head import joined
 from salcheck.model.lengths import by_length, ignores_padding
+from salcheck.model.probes.independence import COARSE_ROUNDING, ROUNDING
+from salcheck.model.rows import is_out_of_memory
+from salcheck.model.subject import Subject
 from salcheck.seeding import seeded
 
 T = TypeVar("T")
@@ -41,7 +52,7 @@ class Pass:
 
 
 class Runner:
-    """`rows` is the most rows in a pass. `path` says in words whether the fast copy is used."""
+    """`path` says in words whether the fast copy is used."""
 
     def __init__(self, subject: Subject) -> None:
         # Once it has seen a block this large freed, glibc keeps smaller ones for reuse. Until then
@@ -49,11 +60,7 @@ class Runner:
         torch.empty(31 << 20, dtype=torch.uint8)
         self.anatomy, seen = Anatomy.of(subject)
         self.template, self.trained = subject.template, self.anatomy.trained
-        self.head, self.task, self.rows = (
-            self.anatomy.head,
-            self.anatomy.head.task,
-            self.anatomy.rows,
-        )
+        self.head, self.task = self.anatomy.head, self.anatomy.head.task
         self.plain = seen.copy
         # Seeding each pass is needed only where dropout stays on in eval mode, or may do so.
         may_draw = seen.trace.is_random or seen.trace.branches_on_data
@@ -71,11 +78,18 @@ class Runner:
         if subject.shortest is not None and not seen.trace.is_random:
             with torch.no_grad(), seeded("probe"):
                 output = partial(self.head.output, self.trained_model())
-                self.ignores_padding = ignores_padding(output, self.place(subject.shortest))
+                shortest = self.place(subject.shortest)
+                tolerance = COARSE_ROUNDING if self.head.entry.halved else ROUNDING
+                self.ignores_padding = ignores_padding(output, shortest, tolerance)
         # Without a mask, padding may matter to other samples and weights than those tried.
         has_mask = "attention_mask" in subject.probe.extras
         self._by_length = bool(subject.settings.tuned and self.ignores_padding and has_mask)
         self.path += "; texts cut to their length" * self._by_length
+
+    @property
+    def rows(self) -> int:
+        """The most rows in a pass."""
+        return self.anatomy.rows.most
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         """The embeddings of token ids in a variant."""
@@ -93,7 +107,7 @@ class Runner:
         return samples.to(self.anatomy.device, self.anatomy.dtype)
 
     def to_device(self, weights: Weights) -> dict[str, Tensor]:
-        return {name: tensor.detach().to(self.anatomy.device) for name, tensor in weights.items()}
+        return {name: tensor.detach().to(self.trained[name]) for name, tensor in weights.items()}
 
     def run(
         self,
@@ -108,8 +122,7 @@ class Runner:
             with copy.using(weights, tape):
                 return read(self._output(copy, part), part)
 
-        starts = range(0, len(samples), self.rows)
-        parts = [samples] if len(starts) == 1 else (samples[at : at + self.rows] for at in starts)
+        parts = samples.split(self.rows)
         return [self._fastest(partial(forward, part, tapes()), part) for part in parts]
 
     def columns(self, output: Any, samples: Samples) -> Tensor:
@@ -123,13 +136,13 @@ class Runner:
         return Scores(*map(torch.cat, zip(*parts, strict=True)))
 
     def fixed(self, samples: Samples, given: Tensor | None) -> Samples:
-        """Samples that fit one pass, with the targets that the trained model gives them."""
+        """Samples with the targets that the trained model gives them."""
         given = None if given is None else given.to(self.anatomy.device)
         if given is not None and self.task.traits.shows_all:
             return replace(samples, targets=given)
         with torch.no_grad(), self._seeded_pass():
-            (targets,) = self.run(TRAINED, samples, lambda out, own: self.task.fix(out, given, own))
-        return replace(samples, targets=targets)
+            parts = self.run(TRAINED, replace(samples, targets=given), self._fix)
+        return replace(samples, targets=tree_map(joined, *parts))
 
     def differentiate(
         self,
@@ -172,7 +185,15 @@ class Runner:
         return self.plain.model
 
     def materialize(self, weights: Weights) -> nn.Module:
-        """A variant as an ordinary model of its own."""
+        """A variant as an ordinary model of its own, in full precision."""
+        values = {
+            name: weights.get(name, old).to(self.anatomy.device, old.dtype, copy=True)
+            for name, old in tensors_of(self.template).items()
+        }
+        return copy_model(self.template, values).requires_grad_()
+
+    def for_explainer(self, weights: Weights) -> nn.Module:
+        """A variant as a model of its own, which computes as the run does."""
         values = {
             name: weights.get(name, old).to(old, copy=True) for name, old in self.trained.items()
         }
@@ -196,6 +217,9 @@ class Runner:
             return self._noted_as_plain(call())
         finally:
             self._fast = fast
+
+    def _fix(self, output: Any, samples: Samples) -> Any:
+        return self.task.fix(output, samples.targets, replace(samples, targets=None))
 
     def _output(self, copy: ModelCopy, samples: Samples, in_one_piece: bool = False) -> Any:
         output = partial(self.head.output, copy.model)

@@ -53,6 +53,8 @@ def stage_names(run: Run, randomization: str) -> list[str]:
 def headline(run: Run) -> str:
     data = run["data"]
     text = f"{run['model']['class']} ({task_of(run)['label']})"
+    if run["suite"].get("precision") == "bfloat16":
+        text += " in bfloat16"
     text += f" on {counted(data['samples'], 'sample')}"
     if data["groups"] < data["samples"]:
         text += f" in {counted(data['groups'], 'group')}"

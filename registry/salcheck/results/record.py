@@ -50,6 +50,8 @@ def warnings_about(setup: Setup) -> Iterator[str]:
             "The model's output changes with the padding, so a sample's map depends on the longest"
             " text. Let the model take an `attention_mask`."
         )
+    if runner.anatomy.left_on_cpu:
+        yield runner.anatomy.left_on_cpu
     if "probabilities" in runner.head.explained:
         yield f"What was explained: {runner.head.explained}."
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from salcheck.data.samples import Samples
 from salcheck.errors import NotApplicable
-from salcheck.model.copies import ModelCopy, Weights
+from salcheck.model.copies import TRAINED, ModelCopy, Weights, tensors_of
 from salcheck.model.lengths import by_length
 from salcheck.model.runner import Runner
 from salcheck.seeding import derive
@@ -62,7 +62,7 @@ class Student:
         runner = lesson.runner
         self._lesson, self._own, self._samples, self._outputs = lesson, own, samples, outputs
         self._generator = torch.Generator().manual_seed(derive(lesson.shortcut.seed, "batches"))
-        self._copy = ModelCopy(runner.template, {n: t.clone() for n, t in runner.trained.items()})
+        self._copy = ModelCopy(runner.template, tensors_of(runner.materialize(TRAINED)))
         self._leaves = {name: self._copy.trained[name] for name in plan.tensors}
         self._pairs, self._order = plan.pairs, list[int]()
         self._units = self._column_units() if runner.anatomy.is_table else {}

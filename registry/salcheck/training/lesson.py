@@ -139,4 +139,4 @@ class Lesson:
         r2 = 1 - float(((outputs - trained) / self.spread).square().mean().nan_to_num(torch.inf))
         if not self.has_classes:
             return Likeness(r2, None)
-        return Likeness(r2, float((outputs.argmax(1) == trained.argmax(1)).double().mean()))
+        return Likeness(r2, float((outputs.argmax(1) == trained.argmax(1)).cpu().double().mean()))

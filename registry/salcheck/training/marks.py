@@ -107,7 +107,7 @@ def _rare_tokens(samples: Samples, runner: Runner, generator: torch.Generator) -
     entry, ids = runner.head.entry, samples.extras[TOKENS]
     size = runner.template.get_submodule(str(entry.embedding)).num_embeddings
     assert isinstance(size, int) and samples.valid is not None
-    uses = ids[samples.valid].bincount(minlength=size).double()
+    uses = ids[samples.valid].cpu().bincount(minlength=size).double()
     uses[[*entry.specials.values(), *ids[~samples.valid].unique().tolist()]] = torch.inf
     if uses.isfinite().sum() < 2 or ids.shape[1] < 2:
         raise NotApplicable("it needs two ordinary tokens, and texts with room for both.")

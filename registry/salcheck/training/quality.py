@@ -24,12 +24,17 @@ class Quality(NamedTuple):
 
 
 def output_on(model: nn.Module, head: Head, data: Data, indices: Indices) -> Any:
-    like = next(model.parameters())
-    return head.output(model, data.read(indices).to(like.device, like.dtype))
+    return head.output(model, data.read(indices).to(*_device_and_dtype(model)))
 
 
 def labels_for(model: nn.Module, labels: Labels) -> Tensor:
-    return torch.from_numpy(labels).to(next(model.parameters()).device)
+    (device, dtype), values = _device_and_dtype(model), torch.from_numpy(labels)
+    return values.to(device, dtype if values.is_floating_point() else None)
+
+
+def _device_and_dtype(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    like = next(model.parameters())
+    return like.device, torch.promote_types(like.dtype, torch.float32)
 
 
 def errors(
@@ -43,7 +48,7 @@ def errors(
             measure(output_on(model, head, data, some), labels_for(model, labels[some]))
             for some in np.split(indices, range(rows, len(indices), rows))
         ]
-    return torch.cat(parts).double().cpu().numpy()
+    return torch.cat(parts).cpu().double().numpy()
 
 
 def quality(

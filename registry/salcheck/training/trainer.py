@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from salcheck.data.arrays import RowReader
 from salcheck.data.columns import Labels
 from salcheck.data.dataset import Data
 from salcheck.errors import SalcheckError
-from salcheck.model.copies import tensors_of, unwrapped
+from salcheck.model.copies import moved, tensors_of, unwrapped
+from salcheck.model.devices import CPU, is_about_devices
 from salcheck.model.head import Head
 from salcheck.model.trace import tensors_in
 from salcheck.recipe import Recipe, Training
@@ -74,13 +76,32 @@ def train_with(
     fit: Callable[..., object], given: nn.Module, data: Data, labels: Labels, seed: int
 ) -> nn.Module:
     """What a user's `fit` trained: the model that it returned, or else the one it was given."""
-    inputs = data.inputs.for_user()
-    with torch.enable_grad(), seeded(seed, "fit"):
-        returned = fit(given.train(), inputs, torch.tensor(labels), seed)
-    model = unwrapped(returned) if isinstance(returned, nn.Module) else given
+    model = _fitted(fit, given, data.inputs.for_user(), labels, seed)
     if odd := tensors_of(model).keys() ^ tensors_of(given).keys():
         raise SalcheckError(f"fit returned another kind of model: {min(odd)} is not in both.")
     return model
+
+
+def _fitted(
+    fit: Callable[..., object], fresh: nn.Module, inputs: Any, labels: Labels, seed: int
+) -> nn.Module:
+    """All on the model's device. A `fit` that wants its data, or all, on the CPU gets that next."""
+    device = next(fresh.parameters()).device
+    places = [(device, device)] * isinstance(inputs, Tensor) + [(device, CPU), (CPU, CPU)]
+    errors = []
+    for of_model, of_data in dict.fromkeys(places):
+        model = fresh if device == CPU else moved(moved(fresh, CPU), of_model)
+        try:
+            own = inputs.to(of_data) if isinstance(inputs, Tensor) else inputs
+            taught = torch.tensor(labels) if of_data == CPU else labels_for(model, labels)
+            with torch.enable_grad(), seeded(seed, "fit"):
+                returned = fit(model.train(), own, taught, seed)
+            return unwrapped(returned) if isinstance(returned, nn.Module) else model
+        except Exception as error:
+            if not is_about_devices(error, device):
+                raise
+            errors.append(error)
+    raise errors[0]
 
 
 def trial_training(
@@ -102,7 +123,7 @@ def trial_training(
         with torch.no_grad(), seeded("pass"):
             output = output_on(model.eval(), head, data, data.inputs.spread(8, TRIAL_SEED))
         found = next(tensors_in(output))
-        return found.reshape(len(found), -1)[:, :16].flatten().double().cpu()
+        return found.reshape(len(found), -1)[:, :16].flatten().cpu().double()
 
     def attempt(count: int, double: bool) -> Tensor:
         few, taught, model = data, labels, fresh().double() if double else fresh()
@@ -119,20 +140,19 @@ def trial_training(
             model = train_with(fit, model, few, taught, TRIAL_SEED)
         return outputs(model) - before
 
-    moved = None
+    change = None
     for count in sorted({min(count, len(labels)) for count in (*TRIAL_SAMPLES, len(labels))}):
         # In single precision, Adam blows up the rounding in a gradient that should be zero, as
         # before a batch norm. Two machines then differ by percents.
         for double in (True, False) if count <= TRIAL_SAMPLES[-1] else (False,):
-            repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
-            with repeatable, suppress(Exception, SystemExit):  # The real training reports errors.
-                moved = attempt(count, double)
+            with suppress(Exception, SystemExit):  # The real training reports errors.
+                change = attempt(count, double)
                 break
         else:
-            moved = None
-        if moved is not None and moved.any():
+            change = None
+        if change is not None and change.any():
             break
-    return None if moved is None or not moved.isfinite().all() else moved.tolist()
+    return None if change is None or not change.isfinite().all() else change.tolist()
 
 
 def behaves_alike(then: Behaviour, now: Behaviour, tolerance: float = 1e-4) -> bool:

@@ -27,7 +27,7 @@ class Roles(NamedTuple):
 
 class Capture:
     def __init__(self, tokens: Tokens, head: Head, model: nn.Module, samples: Samples) -> None:
-        self._tokens, self._rows = tokens, len(samples)
+        self._tokens, self._rows, self._entry = tokens, len(samples), head.entry
         self._calls: Counter[str] = Counter()
         self._weights: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -51,7 +51,7 @@ class Capture:
         """At each layer, that of the score which the head gives to its own block's mean token."""
         if len({output.shape[1] for output in self._outputs}) > 1:
             raise NotApplicable("the model's blocks differ in width, so its head cannot read all.")
-        scores = (self._head(self._all_alike(out, real), self._score) for out in self._outputs)
+        scores = (self._from(self._all_alike(out, real), self._score) for out in self._outputs)
         pairs = zip(scores, self._weights, strict=True)
         return [self._by_head(_gradients(score, [weights])[0]) for score, weights in pairs]
 
@@ -68,10 +68,14 @@ class Capture:
         even = self._shares(self._all_alike(self._outputs[-1], real))
         return Roles(even.where(((even > 0) == (read > 0)).all(1, keepdim=True), read), real)
 
+    def _from(self, tokens: Tensor, result: Tensor) -> Tensor:
+        with self._entry.precision(tokens.device):
+            return self._head(tokens, result)
+
     def _shares(self, tokens: Tensor) -> Tensor:
         """Each token's share in the gradient that the head gives them, whichever the target."""
         leaf = tokens.detach().requires_grad_()
-        (gradient,) = _gradients(blend(self._head(leaf, self.choices)), [leaf])
+        (gradient,) = _gradients(blend(self._from(leaf, self.choices)), [leaf])
         sizes = self._tokens.grid.unfold(gradient).flatten(2).abs().sum(1)
         return (sizes / sizes.sum(1, keepdim=True)).nan_to_num()
 

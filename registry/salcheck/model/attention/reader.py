@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 # A pass holds about five tensors of this size: weights and two kinds of gradients, with copies.
 WEIGHTS_BYTES = 64 << 20
-# Shares of a result's size. Other kernels round differently, and another batch has more of them.
-SAME_SCORES, SAME_WEIGHTS = 1e-3, 2e-2
+# Shares of the size of scores and of weights: another kernel or batch rounds differently.
+SAME, IN_BFLOAT16 = (1e-3, 2e-2), (5e-2, 0.2)
 
 
 class Attention(NamedTuple):
@@ -72,7 +72,7 @@ class AttentionReader:
         """`summary` of each piece, joined. `roles` keeps what all variants share for a piece."""
         tokens = self._anatomy.places_at(samples).tokens
         fitting = WEIGHTS_BYTES // (tokens.weights * samples.inputs.element_size())
-        rows = max(1, min(self._anatomy.rows, fitting))
+        rows = max(1, min(self._anatomy.rows.most, fitting))
         with torch.enable_grad():
             if self._fault:
                 raise NotApplicable(self._fault)
@@ -94,16 +94,17 @@ class AttentionReader:
         readout, real = (each.clone() for each in roles[at])
         counts = real[:, None, :, None] & real[:, None, None, :]
 
+        def cleaned(matrices: list[Tensor]) -> list[Tensor]:
+            return [each.where(counts, 0).to(samples.inputs.dtype) for each in matrices]
+
         def attempt(gradients: Callable[[], list[Tensor]]) -> list[Tensor] | str:
             try:
-                return self._no_gradients or [each.where(counts, 0) for each in gradients()]
+                return self._no_gradients or cleaned(gradients())
             except NotApplicable as reason:
                 return str(reason)
 
         found = attempt(capture.gradients), attempt(partial(capture.block_gradients, real))
-        return Attention(
-            [each.where(counts, 0) for each in capture.weights()], readout, real, *found
-        )
+        return Attention(cleaned(capture.weights()), readout.to(samples.inputs.dtype), real, *found)
 
     def _capture(self, weights: Weights, samples: Samples) -> Capture:
         tokens = self._anatomy.places_at(samples).tokens
@@ -124,16 +125,17 @@ class AttentionReader:
     @cached_property
     def _fault(self) -> str:
         """Tries on the first samples that capturing changes no score and mixes up no samples."""
-        head, probe = self._anatomy.head, self._probe[: min(2, self._anatomy.rows)]
+        head, probe = self._anatomy.head, self._probe[: min(2, self._anatomy.rows.most)]
         capture = self._capture(TRAINED, probe)
         choices, weights = capture.choices.detach(), [each[:1] for each in capture.weights()]
         del capture
         with torch.no_grad(), self._seeded():
             usual = head.task.choices(head.output(self._copy.model, probe), probe.targets)
-        if (choices - usual).abs().max() > SAME_SCORES * usual.abs().max().clamp_min(self._size):
+        same_scores, same_weights = IN_BFLOAT16 if head.entry.halved else SAME
+        if (choices - usual).abs().max() > same_scores * usual.abs().max().clamp_min(self._size):
             return "the model's scores change when its attention weights are computed in the open."
         pairs = zip(weights, self._capture(TRAINED, probe[:1]).weights(), strict=True)
-        if any((first - alone).abs().max() > SAME_WEIGHTS * alone.max() for first, alone in pairs):
+        if any((first - alone).abs().max() > same_weights * alone.max() for first, alone in pairs):
             return "the model's attention weights are not laid out sample by sample."
         return ""
 

@@ -35,7 +35,7 @@ class Fold:
         assert weight is not None and mean is not None and variance is not None
         scale = torch.rsqrt(variance + self.eps) * (1 if gain is None else gain)
         offset = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
-        return weight * scale.reshape(-1, *[1] * (weight.ndim - 1)), offset
+        return (weight * scale.reshape(-1, *[1] * (weight.ndim - 1))).to(weight.dtype), offset
 
 
 def find_folds(trace: Trace) -> Iterator[Fold]:

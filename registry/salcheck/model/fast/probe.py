@@ -11,7 +11,7 @@ from salcheck.model.probes.observation import Observation, blend
 from salcheck.seeding import seeded
 
 # Rounding can flip a ReLU or a maximum, which moves a gradient far more than a logit.
-LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2e-2
+TOLERANCES, IN_BFLOAT16 = (1e-4, 2e-2), (3e-2, 0.5)
 
 
 def tune(template: nn.Module, trained: Weights, seen: Observation) -> tuple[FastCopy | None, str]:
@@ -34,17 +34,20 @@ def tune(template: nn.Module, trained: Weights, seen: Observation) -> tuple[Fast
 
 def _try(tuned: FastCopy, seen: Observation) -> None:
     tape, leaf = Tape(), seen.samples.inputs.detach().requires_grad_(seen.gradient is not None)
+    of_logits, of_gradient = IN_BFLOAT16 if seen.head.entry.halved else TOLERANCES
     with torch.enable_grad():
         for _ in ("record", "replay"):
             with seeded("probe"), tuned.using(TRAINED, tape):
                 logits = seen.head(tuned.model, seen.samples.at(leaf))
-            _compare("scores were", logits.detach(), seen.scores, LOGIT_TOLERANCE)
+            _compare("scores were", logits.detach(), seen.scores, of_logits)
         if seen.gradient is not None:
             gradient = torch.autograd.grad(blend(logits)[0], leaf)[0]
-            _compare("gradient was", gradient, seen.gradient, GRADIENT_TOLERANCE)
+            _compare("gradient was", gradient, seen.gradient, of_gradient)
 
 
 def _compare(what: str, found: Tensor, wanted: Tensor, tolerance: float) -> None:
-    gap, size = (float(each.double().nan_to_num().norm()) for each in (found - wanted, wanted))
+    gap, size = (
+        float(each.cpu().double().nan_to_num().norm()) for each in (found - wanted, wanted)
+    )
     if not gap <= tolerance * size or not found.isnan().equal(wanted.isnan()):
         raise ValueError(f"its {what} off by {gap:.2g}")

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
+from salcheck.model.devices import to_device
 from salcheck.model.flow import RECURRENT, Flow, Operand, Step
 from salcheck.model.places.operations import kept_axes, only_rearranges, without_constants
 from salcheck.model.trace import Source
@@ -168,8 +169,8 @@ class Origins:
 def _rearranged(step: Step, output: int, origins: list[Origin]) -> Origin:
     def carried(parts: tuple[Tensor, ...]) -> Tensor:
         pairs = zip(parts, step.operands, strict=True)
-        values = [part.to(o.device).expand(o.shape).contiguous() for part, o in pairs]
-        found = without_constants(step, output, values).double().cpu()
+        values = [to_device(part, o.device).expand(o.shape).contiguous() for part, o in pairs]
+        found = without_constants(step, output, values).cpu().double()
         return compact(found.where(found != 0, math.nan))  # Zeros were filled in.
 
     by_axis = zip(*(origin.coordinates for origin in origins), strict=True)

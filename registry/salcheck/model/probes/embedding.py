@@ -129,17 +129,21 @@ def _watched(
     model: nn.Module, entry: Entry, tables: dict[str, nn.Embedding], sample: Samples
 ) -> _Pass:
     lookups: list[tuple[str, Tensor]] = []
+    like = next(model.parameters())
+    sample = sample.to(like.device, like.dtype)
     with ExitStack() as hooks, model_blamed(sample), seeded("probe"):
         for name, table in tables.items():
 
             def note(_: Any, args: Any, kwargs: Any, name: str = name) -> None:
-                lookups.append((name, next(tensors_in((args, kwargs)), torch.empty(0)).clone()))
+                lookups.append(
+                    (name, next(tensors_in((args, kwargs)), torch.empty(0)).to("cpu", copy=True))
+                )
 
             hooks.enter_context(table.register_forward_pre_hook(note, with_kwargs=True))
         output = replace(entry, padding=None).call(model, sample.inputs.clone(), sample.extras)
     parts = [output] if isinstance(output, Tensor) else getattr(output, "__dict__", output)
     real = (each for each in tensors_in(parts) if each.is_floating_point())
-    return _Pass(lookups, next(real, torch.empty(0)))
+    return _Pass(lookups, next(real, torch.empty(0)).cpu())
 
 
 def _entered(first: _Pass, second: _Pass, ids: Tensor) -> tuple[str, bool]:

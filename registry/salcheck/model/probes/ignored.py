@@ -13,10 +13,10 @@ from torch import Tensor
 
 from salcheck.data.samples import Samples
 from salcheck.model.copies import TRAINED, Weights
-from salcheck.model.devices import is_out_of_memory
 from salcheck.model.probes.cuts import Cut
 from salcheck.model.probes.observation import Observation, jittered
 from salcheck.model.probes.slopes import Slopes
+from salcheck.model.rows import is_out_of_memory
 
 MOST_ROUNDS = 32
 # The size of a change, in standard deviations of the sample.

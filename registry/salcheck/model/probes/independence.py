@@ -64,7 +64,7 @@ def _scores(head: Head, model: nn.Module, samples: Samples) -> Tensor:
 
 def _agree(seen: Observation, found: Tensor, wanted: Tensor) -> bool:
     halved = any(step.dtype in (torch.float16, torch.bfloat16) for step in seen.flow.steps)
-    rounding = COARSE_ROUNDING if halved or wanted.is_cuda else ROUNDING
+    rounding = COARSE_ROUNDING if halved else ROUNDING
     return found.shape == wanted.shape and bool(
         (found - wanted).abs().max() <= rounding * max(float(wanted.abs().max()), seen.size)
     )

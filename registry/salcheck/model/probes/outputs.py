@@ -55,7 +55,7 @@ def _unsquashed(trace: Trace, head: Head, output: Tensor, values: Tensor) -> tup
                 if torch.allclose(values, form, rtol=1e-3, atol=rounding):
                     explained = f"logits, before the final {kind}"
                     return replace(head, squash=count, explained=explained, is_bare=False), before
-    sums = [((p.sum(1) - 1).abs() < 10 * rounding).all() for p in (values, values.exp())]
+    sums = [((p.sum(1) - 1).abs() < max(1e-4, rounding)).all() for p in (values, values.exp())]
     if values.shape[1] > 1 and sums[0] and (values >= 0).all():
         return as_probabilities(head), output
     logs = values.shape[1] > 1 and sums[1]

@@ -13,6 +13,7 @@ from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.head import Head
 from salcheck.model.places.taps import Tap
 from salcheck.model.probes.observation import blend
+from salcheck.model.rows import Rows
 from salcheck.model.trace import EXPORTS, operation_name
 from salcheck.seeding import seeded
 
@@ -23,13 +24,12 @@ class Slopes:
 
     copy: ModelCopy
     head: Head
-    rows: int
+    rows: Rows
     uncut: bool = False
 
     def __call__(self, samples: Samples, weights: Weights = TRAINED) -> tuple[Tensor, Tensor]:
         self.copy.install(weights)
-        starts = range(0, len(samples), self.rows)
-        parts = [self._pass(samples[start : start + self.rows]) for start in starts]
+        parts = [self._pass(part) for part in samples.split(self.rows.most)]
         scores, gradients = zip(*parts, strict=True)
         return torch.cat(scores), torch.cat(gradients)
 
