@@ -87,9 +87,13 @@ def test_tables(gpu):
 @pytest.mark.parametrize("name", ["distilbert", "gpt2_lm", "lstm"])
 def test_texts(gpu, name):
     few = name != "distilbert"
+    # zennit refuses attention in the backward pass, where any error aborts the stand-in.
+    explainers = [
+        each for each in every_explainer() if (each["name"], gpu.type) != ("zennit", "sim")
+    ]
     assert_as_on_the_cpu(
         gpu, words.model(name), words.TEXTS[:3], tokenizer=words.tokenizer(name == "gpt2_lm"),
-        explainers=["input_x_gradient"] if few else every_explainer(), controls=None,
+        explainers=["input_x_gradient"] if few else explainers, controls=None,
         measures=["deletion"], words=not few,
     )  # fmt: skip
 
