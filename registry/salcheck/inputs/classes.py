@@ -77,6 +77,12 @@ def _sorted_names(written: Counter[str], count: int | None) -> list[str]:
     # "Cat" is a slip for "cat", unless the model has a class for each, as for the letters A and a.
     usual = {fold(label): label for label, _ in reversed(written.most_common())}
     names = sorted(written if len(written) == count else usual.values())
+    if len(names) < len(written) and names != sorted(names, key=str.casefold):
+        slip = next(label for label in written if label not in names)
+        raise SalcheckError(
+            f"one label is spelled both {usual[fold(slip)]!r} and {slip!r}. Capitals sort first, so"
+            f" the order of the classes is unknown. {_LIST_THEM}"
+        )
     if count and len(names) != count:
         listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
         raise SalcheckError(
