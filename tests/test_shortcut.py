@@ -18,10 +18,12 @@ from salcheck.engine.attributions import view_of
 from salcheck.engine.batch import attributions
 from salcheck.engine.caches import PassCache
 from salcheck.engine.setup import Setup
+from salcheck.engine.store import FolderStore
 from salcheck.experiment import Experiment
 from salcheck.registry.plugin import Resolver
 from salcheck.training import finetuning
 from salcheck.training.shortcut import Planter
+from salcheck.training.workshop import Workshop
 
 
 def noise(*shape):
@@ -129,7 +131,8 @@ def setup_of(model, inputs, valid=None, extra_inputs=None, **settings):
 
 
 def planter(setup, **options):
-    return Planter(setup.maker, setup.at_rows, len(setup.indices), setup.chunk_rows, 0, **options)
+    workshop = Workshop(setup.maker, **options)
+    return Planter(workshop, setup.at_rows, len(setup.indices), setup.chunk_rows, 0)
 
 
 @cache
@@ -284,18 +287,13 @@ def test_the_model_and_the_generators_are_untouched_and_all_is_seeded():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_resuming_trains_nothing(fails, few_steps):
-    saved, outcomes, steps = {}, [], []
+def test_resuming_trains_nothing(fails, few_steps, tmp_path):
+    shelf, outcomes, steps = FolderStore(len(TABLE), tmp_path, "0" * 16), [], []
     model = zoo.Custom(lambda m, x: m.net(x.mean(1, True)), net=mlp(1)) if fails else mlp()
-
-    def keep(key, make, behaviour):
-        if key not in saved:
-            saved[key] = pickle.dumps(make())
-        return pickle.loads(saved[key])
 
     for _ in range(2):
         steps.append([])
-        resumed = planter(setup_of(model, TABLE), keep=keep, on_step=steps[-1].append)
+        resumed = planter(setup_of(model, TABLE), shelf=shelf, on_step=steps[-1].append)
         try:
             first, second, facts = resumed.plant(0)
             outcomes.append((first.key, second.key, facts))

@@ -1,21 +1,34 @@
+import multiprocessing
 import os
 import pickle
 import signal
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import dask
 import pandas as pd
 import pytest
 import torch
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_worker
 
 import salcheck
 import zoo
+from salcheck.engine.carriers import carrier_for
+from salcheck.engine.dispatch import Dispatcher
 from salcheck.engine.executors import dask_cluster
+from salcheck.engine.remote import Parcel, pack
+from salcheck.engine.study import Study
+from salcheck.model.runner import Runner
 
 MODEL, INPUTS = zoo.cnn(), zoo.images(12)
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+LOOPBACK["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+LOOPBACK |= {"threads_per_worker": 1, "silence_logs": 50}
+LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
+RANKING = {"batch_size": 4, "progress": False}
 
 
 def noisy(batch):
@@ -43,11 +56,11 @@ def test_threads_cannot_mix_up_the_seeded_generators():
             assert_same(result, alone)
 
 
-def test_the_job_travels_about_once_a_worker_and_units_travel_alone():
+def test_the_job_travels_about_once_a_worker_and_not_with_each_unit():
     class Counting(ThreadPoolExecutor):
-        def submit(self, function, name, unit, job):
+        def submit(self, function, run, names, call, job, samples):
             sent.append(job is not None)
-            return super().submit(function, name, unit, job)
+            return super().submit(function, run, names, call, job, samples)
 
     sent = []
     with Counting(1) as executor:
@@ -88,13 +101,11 @@ def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(
                 pass
         return noisy(batch)
 
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
-    loopback["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         dask.config.set(
             {"distributed.worker.multiprocessing-method": quick_processes.get_start_method()}
         ),
-        LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **loopback) as cluster,
+        LocalCluster(n_workers=2, **LOOPBACK) as cluster,
         Client(cluster) as client,
         dask_cluster(cluster.scheduler_address) as executor,
     ):
@@ -103,8 +114,112 @@ def test_a_dask_cluster_gives_the_same_values_even_when_a_worker_is_killed(
     assert (tmp_path / "killed").exists()
 
 
+@pytest.fixture
+def client():
+    """Of three workers in this process, which talk over loopback."""
+    with (
+        LocalCluster(n_workers=3, processes=False, protocol="tcp://", **LOOPBACK) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_a_cluster_is_sent_the_model_and_each_chunk_once_for_all_units_and_rounds(
+    client, monkeypatch
+):
+    def record(method):
+        def recorded(*arguments, **options):
+            sent.extend(each for each in arguments if isinstance(each, bytes))
+            return original(*arguments, **options)
+
+        original = getattr(client, method)
+        monkeypatch.setattr(client, method, recorded)
+
+    def counted(cls, method):
+        original = getattr(cls, method)
+        monkeypatch.setattr(cls, method, lambda *a: counts.update([method]) or original(*a))
+
+    sent, counts = [], Counter()
+    model, inputs = zoo.seeded(lambda: zoo.mlp(2000)), zoo.images(12, (2000,))
+    expected = salcheck.rank(model, inputs, explainers=["gradient"], complete=True, **RANKING)
+    record("scatter"), record("submit")
+    counted(Study, "compute"), counted(Runner, "__init__")
+    with dask.config.set({LARGE_GRAPH: "100kB"}), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Sending large graph")
+        result = salcheck.rank(
+            model, inputs, explainers=["gradient"], complete=True, **RANKING,
+            executor=client.get_executor(),
+        )  # fmt: skip
+
+    def copies(values):
+        return sum(values.detach().numpy().tobytes() in each for each in sent)
+
+    assert counts["compute"] > 2 and counts["__init__"] == 2
+    assert copies(model[0].weight) == 1
+    # The job holds the first eight as its probe, and in another order as donors.
+    assert copies(inputs[8:]) == 1
+    assert_same(result, expected)
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(1, [0, 0, 0]), (2, [0, 0, 1]), (4, [0, 1, 2])])
+def test_the_workers_of_a_host_take_its_gpus_in_turn(client, monkeypatch, gpus, expected):
+    taken = set()
+    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: gpus)
+    cuda.set_device = lambda index: taken.add((get_worker().address, index))
+    monkeypatch.setattr("salcheck.engine.executors.torch", SimpleNamespace(cuda=cuda))
+    calls = [[Parcel(pack(int))]] * 9
+    assert len(list(Dispatcher(client.get_executor()).map(calls, lambda: None))) == 9
+    assert sorted(index for _, index in taken) == expected
+
+
+def test_turns_count_by_host_and_visible_gpus_and_a_new_worker_takes_a_lost_ones():
+    def turns():
+        carrier.submit(carrier.places()[0], "run", [Parcel(b"")], set())
+        return {address.removeprefix("tcp://"): turn for address, turn in submitted.pop().items()}
+
+    visible = {"tcp://a:1": None, "tcp://a:2": None, "tcp://b:1": None}
+    visible |= {"tcp://c:1": "0,1", "tcp://c:2": "1,0"}  # As dask-cuda starts them.
+    client, submitted = SimpleNamespace(nthreads=lambda: visible, scatter=None), []
+    client.run = lambda *_, workers, on_error: {each: visible[each] for each in workers}
+    executor = SimpleNamespace(_client=client, _kwargs={})
+    executor.submit = lambda function, turns, *_, **options: submitted.append(turns)
+    carrier = carrier_for(executor)
+    assert turns() == {"a:1": 0, "a:2": 1, "b:1": 0, "c:1": 0, "c:2": 0}
+    visible["tcp://a:3"] = visible.pop("tcp://a:1")
+    assert turns() == {"a:3": 0, "a:2": 1, "b:1": 0, "c:1": 0, "c:2": 0}
+
+
+def test_a_forking_pool_is_refused_where_there_is_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+        pytest.raises(salcheck.SalcheckError, match=r'forks.*get_context\("spawn"\)'),
+    ):
+        run(executor=pool)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a forking pool is refused")
+def test_a_forked_worker_does_not_wait_for_its_parents_threads():
+    """On two threads it hangs, if the parent has used several before."""
+
+    def on_one_thread(batch):
+        assert os.getpid() == parent or torch.get_num_threads() == 1
+        return batch.gradient()
+
+    parent, fork = os.getpid(), multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, fork, torch.set_num_threads, (2,)) as pool:
+        assert_same(run([on_one_thread], executor=pool), run([on_one_thread]))
+
+
+def test_workers_get_the_samples_for_statistics_that_are_estimated_again():
+    model = zoo.as_if_trained(zoo.seeded(lambda: zoo.conv_net(2, 1)))
+    settings = {"randomizations": [{"name": "full", "statistics": "reestimate"}]}
+    with ThreadPoolExecutor(1) as threads:
+        assert_same(zoo.run(model, executor=threads, **settings), zoo.run(model, **settings))
+
+
 def test_a_cluster_without_workers_says_so(monkeypatch):
-    monkeypatch.setattr("salcheck.engine.remote.SECONDS_BETWEEN_HEAD_COUNTS", 0.01)
+    monkeypatch.setattr("salcheck.engine.dispatch.SECONDS_BETWEEN_HEAD_COUNTS", 0.01)
     quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
         LocalCluster(n_workers=0, host="127.0.0.1", silence_logs=50, **quiet) as cluster,
@@ -118,9 +233,9 @@ def test_a_cluster_without_workers_says_so(monkeypatch):
 
 def test_a_slow_explainers_units_hold_one_variant(monkeypatch):
     class Counting(ThreadPoolExecutor):
-        def submit(self, function, name, unit, job):
-            sizes.add(len({each.against for each in pickle.loads(unit).comparisons}))
-            return super().submit(function, name, unit, job)
+        def submit(self, function, run, names, call, *others):
+            sizes.add(len({each.against for each in pickle.loads(call).args[-1]["comparisons"]}))
+            return super().submit(function, run, names, call, *others)
 
     monkeypatch.setattr("salcheck.engine.schedule.LONGEST_UNIT_SECONDS", 0)
     sizes = set()

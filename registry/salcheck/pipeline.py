@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from typing import Any
 import pandas as pd
 
 from salcheck import rounds
+from salcheck.engine.crew import Crew
 from salcheck.engine.estimate import estimate_seconds
 from salcheck.engine.progress import Progress
 from salcheck.engine.setup import Setup
 from salcheck.engine.store import remove_pictures
 from salcheck.engine.study import Study
-from salcheck.errors import SalcheckError
 from salcheck.experiment import Experiment
 from salcheck.inputs.paths import expanded
 from salcheck.insulation import insulated
@@ -47,10 +47,9 @@ def execute(
 
     The deadline is asked for once the folder is this run's. `additions` go into the run's record.
     """
-    if executor is not None and not hasattr(executor, "submit"):
-        raise SalcheckError(f"executor: expected a concurrent.futures executor, not {executor!r}.")
     began, bar = time.perf_counter(), Progress()
     with insulated(), ExitStack() as stack:
+        crew = None if executor is None else stack.enter_context(closing(Crew(executor)))
         stack.enter_context(bar.shown(progress))
         setup = Setup(experiment)
         identity, claim = record.identity(setup), None
@@ -62,7 +61,7 @@ def execute(
         elif experiment.settings.keep_maps != "none":
             maps_folder = Path(tempfile.mkdtemp(prefix="salcheck-maps-"))
             unless_done.callback(shutil.rmtree, maps_folder, ignore_errors=True)
-        study = Study(setup, bar, claim.work if claim else None, maps_folder)
+        study = Study(setup, bar, claim.work if claim else None, maps_folder, crew)
         study.rehearse()
         for warning in record.warnings_about(setup):
             warnings.warn(warning, stacklevel=3)
@@ -74,7 +73,7 @@ def execute(
         study.deadline = deadline()
         study.make_variants(retraining=True)
         study.resume()
-        result = _result(study, executor, bar)
+        result = _result(study, bar)
         result.run |= {
             "hashes": identity,
             **({"reused": study.reused} if claim else {}),
@@ -103,12 +102,12 @@ def preview(experiment: Experiment) -> dict[str, Any]:
         }
 
 
-def _result(study: Study, executor: Executor | None, bar: Progress) -> Result:
+def _result(study: Study, bar: Progress) -> Result:
     experiment, card = study.setup.experiment, None
     if experiment.ranking is None:
-        computed = rounds.until_decided(study, executor)
+        computed = rounds.until_decided(study)
     else:
-        computed, card = rounds.until_ranked(study, experiment.ranking, executor)
+        computed, card = rounds.until_ranked(study, experiment.ranking)
     bar.begin("Summing up")
     summary, pairs = tables.summary_and_pairs(computed, experiment.settings.threshold)
     result = Result(

@@ -1,7 +1,6 @@
 """Computes a study in rounds, each of which spends work only where the answer is still open."""
 
 from collections.abc import Iterable
-from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
@@ -20,26 +19,24 @@ FIRST_STAGES = 1, 3
 Repeats = dict[tuple[str, str, str], int]
 
 
-def until_decided(study: Study, executor: Executor | None) -> Computed:
+def until_decided(study: Study) -> Computed:
     """A plain run. It has one round, unless its repeats are "auto"."""
     scope, threshold = Scope(), study.setup.experiment.settings.threshold
     while True:
-        run = study.compute(executor, scope)
+        run = study.compute(scope)
         is_auto = any(stage.is_auto for stage in run.stages)
         if not (more := is_auto and _next_looks(run, [row for row, _ in cells(run, threshold)])):
             return run
         scope = replace(scope, repeats={**scope.repeats, **more})
 
 
-def until_ranked(
-    study: Study, ranking: Ranking, executor: Executor | None
-) -> tuple[Computed, Scorecard]:
+def until_ranked(study: Study, ranking: Ranking) -> tuple[Computed, Scorecard]:
     """Faithfulness first. Then, for the rows in the lead: randomization, shortcut, instability."""
     job, threshold = study.job, study.setup.experiment.settings.threshold
     costly = [key for key, measure in job.measures.items() if measure.label == ranking.instability]
     scope = Scope(True, put_off=frozenset((each, key) for each in job.explainers for key in costly))
     while True:
-        run = study.compute(executor, scope)
+        run = study.compute(scope)
         summary = [row for row, _ in cells(run, threshold)]
         card = Scorecard(run, summary, ranking, bool(study.shortcuts.failure))
         in_full = _wanted_in_full(study, ranking, card)

@@ -73,6 +73,14 @@ class RowReader:
     def __len__(self) -> int:
         return self._count
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Kept rows travel without their source, which may read a disk that a worker lacks."""
+        return vars(self) | ({} if self._kept is None else {"source": None})
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._kept is not None or type(self.source) in (Tensor, np.ndarray)
+
     def read(self, indices: Indices) -> Tensor:
         if self._kept is not None:
             return self._kept[torch.from_numpy(indices)]

@@ -36,8 +36,13 @@ def _settle(threads: int, started: Any) -> None:
     torch.set_num_threads(threads)
     with started.get_lock():
         index, started.value = started.value, started.value + 1
+    take_gpu(index)
+
+
+def take_gpu(turn: int) -> None:
+    """Make one of the GPUs that this process sees the current one of this thread."""
     if torch.cuda.is_available():
-        torch.cuda.set_device(index % torch.cuda.device_count())
+        torch.cuda.set_device(turn % torch.cuda.device_count())
 
 
 def _leave_with_parent() -> None:
@@ -59,6 +64,4 @@ def dask_cluster(address: str) -> Iterator[Executor]:
     except (OSError, ValueError) as error:
         raise SalcheckError(f"no Dask scheduler answers at {address}: {describe(error)}") from error
     with client:
-        executor = client.get_executor(pure=False)
-        executor._max_workers = max(1, len(client.nthreads()))
-        yield executor
+        yield client.get_executor()

@@ -1,6 +1,6 @@
-"""Spreads units over any `concurrent.futures` executor.
+"""What travels to a worker, and how the worker carries it out.
 
-A unit travels alone. A worker that does not hold the job yet says so, and the unit is sent again
+A call names the parcels that it needs. A worker that lacks one says so, and the call is sent again
 with it; so a worker needs no shared disk, and one that replaces a dead one catches up by itself.
 """
 
@@ -11,9 +11,8 @@ import socket
 import sys
 import uuid
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import nullcontext
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -21,20 +20,37 @@ import cloudpickle
 import torch
 
 from salcheck.contracts import KINDS
-from salcheck.engine.job import Job, Record, Unit
-from salcheck.engine.worker import Worker
-from salcheck.errors import SalcheckError, describe
+from salcheck.errors import SalcheckError
 from salcheck.registry.discovery import Registry
 from salcheck.seeding import GENERATORS
 from salcheck.sources import file_of, is_own
 
-MOST_JOBS_HELD = 2
-SECONDS_BETWEEN_HEAD_COUNTS = 3.0
+MOST_RUNS_HELD = 2
 
-Outcome = tuple[str, list[Record] | None, list[str]]
-"""The worker's name; its records, or None if it lacks the job; and the warnings that it met."""
+_held: dict[str, dict[str, Any]] = {}
+"""For each of the latest runs, the opened parcels by name."""
 
-_workers: dict[str, Worker] = {}
+
+class WorkersFailed(SalcheckError):
+    """Work did not reach the workers, or did not come back. No plugin is to blame."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """Something pickled. One that has a `name` is opened once by a worker, which then holds it."""
+
+    content: bytes
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call returned, unless the worker `lacks` something. And the warnings that it met."""
+
+    worker: str
+    value: Any = None
+    lacks: frozenset[str] | None = None
+    warned: tuple[str, ...] = ()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -70,86 +86,35 @@ def pack(thing: Any) -> bytes:
     return content.getvalue()
 
 
-def run_remotely(executor: Executor, job: Job, units: Iterator[Unit]) -> Iterator[Record]:
-    try:
-        packed = pack(job)
-    except Exception as error:
-        raise SalcheckError(
-            f"executor: the model or a plugin cannot be sent to a worker: {describe(error)}"
-        ) from error
-    name, seen = f"{_process()}/{uuid.uuid4().hex}", set[str]()
-    size = unsent = getattr(executor, "_max_workers", 2)
-    running: dict[Future[Outcome], bytes] = {}
-    try:
-        while True:
-            while len(running) < max(size, 2 * len(seen)) and (unit := next(units, None)):
-                sent = bytes(cloudpickle.dumps(unit))
-                running[executor.submit(_run, name, sent, packed if unsent > 0 else None)] = sent
-                unsent -= 1
-            if not running:
-                return
-            done = wait(running, SECONDS_BETWEEN_HEAD_COUNTS, FIRST_COMPLETED).done
-            if not done:
-                _warn_if_deserted(executor)
-            for future in done:
-                sent = running.pop(future)
-                worker, records, warned = _outcome(future)
-                for message in warned:
-                    warnings.warn(message, stacklevel=2)
-                seen.add(worker)
-                if records is None:
-                    running[executor.submit(_run, name, sent, packed)] = sent
-                yield from records or ()
-    except BrokenExecutor as error:
-        raise _lost(error) from error
-    finally:
-        for future in running:
-            future.cancel()
-        _workers.pop(name, None)
-
-
-def _warn_if_deserted(executor: Executor) -> None:
-    """No error, since a cluster may start its workers on demand or wait in a queue for them."""
-    client = getattr(executor, "_client", None)  # Dask's.
-    if hasattr(client, "nthreads") and not client.nthreads():  # type: ignore[union-attr]
-        warnings.warn(
-            "The cluster has no workers, so the run waits. Start one with `dask worker ADDRESS`,"
-            " or stop with Ctrl-C.",
-            stacklevel=2,
-        )
-
-
-def _outcome(future: Future[Outcome]) -> Outcome:
-    try:
-        return future.result()
-    except (Exception, SystemExit) as error:
-        raise _lost(error) from error
-
-
-def _lost(error: BaseException) -> SalcheckError:
-    return SalcheckError(
-        f"a worker could not finish its unit: {describe(error)} If the run has a folder, the"
-        " same command goes on from what was saved."
-    )
-
-
-def _process() -> str:
+def process_name() -> str:
     return f"{socket.gethostname()} {os.getpid()}"
 
 
-def _run(name: str, unit: bytes, job: bytes | None) -> Outcome:
-    me = _process()
+def new_run() -> str:
+    return f"{process_name()}/{uuid.uuid4().hex}"
+
+
+def forget(run: str) -> None:
+    _held.pop(run, None)
+
+
+def serve(run: str, names: list[str | None], *contents: bytes | None) -> Outcome:
+    """Call what the first parcel holds with what the others hold. Named ones may come empty."""
+    me = process_name()
     # The caller shows each warning once, however many processes meet it.
     catching: Any = (
-        nullcontext([]) if name.startswith(f"{me}/") else warnings.catch_warnings(record=True)
+        nullcontext([]) if run.startswith(f"{me}/") else warnings.catch_warnings(record=True)
     )
     # Threads of one process take turns: they share the generators and the working model.
     with GENERATORS, torch.inference_mode(False), catching as caught:
-        if name not in _workers:
-            if job is None:
-                return me, None, []
-            while len(_workers) >= MOST_JOBS_HELD:
-                del _workers[next(iter(_workers))]
-            _workers[name] = Worker(cloudpickle.loads(job))
-        records = list(_workers[name].run(cloudpickle.loads(unit)))
-    return me, records, list(dict.fromkeys(str(warning.message) for warning in caught))
+        while run not in _held and len(_held) >= MOST_RUNS_HELD:
+            del _held[next(iter(_held))]
+        held, parcels = _held.setdefault(run, {}), list(zip(names, contents, strict=True))
+        for name, content in parcels:
+            if name and content and name not in held:
+                held[name] = cloudpickle.loads(content)
+        if lacks := frozenset(name for name in names if name and name not in held):
+            return Outcome(me, lacks=lacks)
+        function, *arguments = (held[n] if n else cloudpickle.loads(c) for n, c in parcels)
+        value = function(*arguments)
+    return Outcome(me, value, warned=tuple(dict.fromkeys(str(each.message) for each in caught)))

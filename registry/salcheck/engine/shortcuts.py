@@ -1,13 +1,13 @@
 """The fine-tuned copies that a ranking's shortcut test explains."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from salcheck.engine.setup import Setup
 from salcheck.errors import NotApplicable
 from salcheck.model.variants import Variant
-from salcheck.training.retraining import Facts, Keeper
 from salcheck.training.shortcut import Planter
+from salcheck.training.workshop import Facts, Workshop
 
 REPEATS, SPARE_TRIES = 3, 1
 
@@ -21,9 +21,11 @@ class Shortcuts:
     failure: str = ""
 
     @classmethod
-    def plant(cls, setup: Setup, keep: Keeper, on_step: Callable[[str], None]) -> "Shortcuts":
+    def plant(cls, setup: Setup, workshop: Workshop) -> "Shortcuts":
         rows, seed = len(setup.indices), setup.experiment.settings.seed
-        planter = Planter(setup.maker, setup.at_rows, rows, setup.chunk_rows, seed, keep, on_step)
+        planter = Planter(workshop, setup.at_rows, rows, setup.chunk_rows, seed)
+        with suppress(NotApplicable):  # It comes again below, for the repeat that it is about.
+            planter.begin(range(REPEATS))
         found, failures = cls(), 0
         while len(found.pairs) < REPEATS:
             try:

@@ -137,7 +137,7 @@ class StagePlanner:
         self, planned: PlannedStage, request: Retraining, repeats: Iterable[int]
     ) -> PlannedStage:
         assert self._retrainer is not None
-        models = [self._retrainer().variant(request, repeat) for repeat in repeats]
+        models = self._retrainer().variants(request, list(repeats))
         twins = [model.twin for model in models[:1] if model.twin]
         return replace(
             planned,

@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from salcheck.engine.job import Record
-from salcheck.model.copies import Weights
 from salcheck.saving import checksum, write_atomically
-from salcheck.training.retraining import Facts, Maker
 from salcheck.training.trainer import Behaviour, behaves_alike
+from salcheck.training.workshop import Shelf, Trained
 from salcheck.values import (
     Column,
     Comparison,
@@ -28,7 +27,7 @@ SECONDS_BETWEEN_SAVES = 2.0
 NOT_DONE = np.inf
 
 
-class Store:
+class Store(Shelf):
     def __init__(self, count: int) -> None:
         self.count = count
         self.values: dict[Comparison, dict[Column, Values]] = {}
@@ -65,11 +64,6 @@ class Store:
 
     def has(self, comparison: Comparison, column: Column, start: int, stop: int) -> bool:
         return not (self._column(comparison, column)[start:stop] == NOT_DONE).any()
-
-    def model(
-        self, key: str, make: Maker, trainer: Callable[[], Behaviour]
-    ) -> tuple[Weights, Facts]:
-        return make()
 
     def flush(self) -> None:
         """Nothing leaves memory."""
@@ -130,24 +124,29 @@ class FolderStore(Store):
             _write(stem, ".parquet", _encode(records))
         self._saved_at = time.monotonic()
 
-    def model(
-        self, key: str, make: Maker, trainer: Callable[[], Behaviour]
-    ) -> tuple[Weights, Facts]:
+    def saved_model(self, key: str, trainer: Callable[[], Behaviour]) -> Trained | None:
         from safetensors import safe_open
-        from safetensors.torch import load, save
+        from safetensors.torch import load
 
-        stem, now = f"model-{self._context}-{key[:16]}", trainer()
-        for path, content in _whole(self._folder, f"{stem}-*.safetensors"):
+        now = trainer()
+        for path, content in _whole(self._folder, f"{self._model_stem(key)}-*.safetensors"):
             with safe_open(path, "pt") as file:
                 facts, then = (json.loads(file.metadata()[name]) for name in ("facts", "trainer"))
             if behaves_alike(then, now):
                 self.models_reused += 1
                 return {name: tensor.clone() for name, tensor in load(content).items()}, facts
             path.unlink()
-        weights, facts = make()
-        metadata = {"facts": json.dumps(facts), "trainer": json.dumps(now)}
-        _write(self._folder / stem, ".safetensors", save(dict(weights), metadata))
-        return weights, facts
+        return None
+
+    def save_model(self, key: str, trainer: Callable[[], Behaviour], model: Trained) -> None:
+        from safetensors.torch import save
+
+        weights, facts = model
+        metadata = {"facts": json.dumps(facts), "trainer": json.dumps(trainer())}
+        _write(self._folder / self._model_stem(key), ".safetensors", save(dict(weights), metadata))
+
+    def _model_stem(self, key: str) -> str:
+        return f"model-{self._context}-{key[:16]}"
 
 
 def remove_pictures(folder: Path) -> None:

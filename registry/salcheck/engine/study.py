@@ -3,8 +3,7 @@
 import errno
 import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -15,13 +14,14 @@ from typing import Any
 from salcheck.criteria import MOST_PASSES
 from salcheck.data.samples import Samples
 from salcheck.digest import Numbering, digest
+from salcheck.engine.crew import Crew
 from salcheck.engine.imported import imported_plugins
 from salcheck.engine.job import ROLES, Job, Record, Scope, Unit
 from salcheck.engine.kept import KeptMaps
 from salcheck.engine.measuring import EXPLAINS_AGAIN
 from salcheck.engine.progress import Progress
 from salcheck.engine.recheck import Recheck, context_of
-from salcheck.engine.remote import run_remotely
+from salcheck.engine.remote import WorkersFailed
 from salcheck.engine.schedule import Schedule, all_comparisons, check_scope
 from salcheck.engine.setup import Setup
 from salcheck.engine.shortcuts import Shortcuts
@@ -32,6 +32,7 @@ from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
 from salcheck.model.variants import THE_TRAINED
 from salcheck.registry.plugin import Plugin
 from salcheck.training.retraining import Retrainer
+from salcheck.training.workshop import Material, Workshop
 from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Picture, Problem
 
 
@@ -39,6 +40,7 @@ class Study:
     """With `folder`, keys are fingerprints and work is kept there; without, they are labels.
 
     Kept maps go into `maps_folder`. `problems` is the one record of what was skipped or failed.
+    Without a `crew`, all work is done in this process.
     """
 
     def __init__(
@@ -47,11 +49,12 @@ class Study:
         progress: Progress,
         folder: Path | None = None,
         maps_folder: Path = Path(),
+        crew: Crew | None = None,
     ) -> None:
         self.setup, self._progress, experiment = setup, progress, setup.experiment
         count, context = len(setup.indices), context_of(setup) if folder else "0" * 16
         self.problems: dict[Plugin, Problem] = {}
-        self.shortcuts = Shortcuts()
+        self.shortcuts, self._crew = Shortcuts(), crew
         self._changed, self._wanted, self._made = list[str](), 0, 0
         self.deadline, self._pace = float("inf"), 0.0
         self.store = FolderStore(count, folder, context) if folder else Store(count)
@@ -133,7 +136,7 @@ class Study:
         labels = [plugin.label for plugin, key in self.keys.items() if key in recheck.changed]
         self._changed = ["the model"] if SCORES in recheck.changed else labels
 
-    def compute(self, executor: Executor | None, scope: Scope) -> Computed:
+    def compute(self, scope: Scope) -> Computed:
         """All that the scope asks for. It may be called again with a wider one."""
         store, setup = self.store, self.setup
         self._go_on_with(replace(self.job.without(self._failed_keys()), scope=scope))
@@ -141,12 +144,12 @@ class Study:
         self._kept.check_room(schedule.maps_to_keep * math.prod(setup.map_shape) * 4)
         self._wanted, self._made = schedule.wanted, self._made + schedule.total
         self._progress.begin("Comparing maps", schedule.total)
-        pieces = schedule.pieces(setup.samples, whole_chunks=executor is None)
+        pieces = schedule.pieces(setup.samples, whole_chunks=self._crew is None)
         units = starmap(self._unit, pieces)
-        if executor is None or not schedule.total:
+        if self._crew is None or not schedule.total:
             records: Iterator[Record] = (r for unit in units for r in self.worker.run(unit))
         else:
-            records = run_remotely(executor, self.job, units)
+            records = self._crew.records(self.job, units, self._check_deadline)
         try:
             for record in records:
                 if scope.is_ranking:
@@ -165,14 +168,9 @@ class Study:
 
     def plant_shortcuts(self) -> None:
         """Fine-tune the copies for that test, unless that was tried before."""
-
-        def on_step(what: str) -> None:
-            self._progress.describe(f"Training: {what}")
-            self._check_deadline()
-
         if not (self.shortcuts.pairs or self.shortcuts.failure):
             self._progress.begin("Training")
-            self.shortcuts = Shortcuts.plant(self.setup, self.store.model, on_step)
+            self.shortcuts = Shortcuts.plant(self.setup, self._workshop())
             variants = self.job.variants | self.shortcuts.variants
             self._go_on_with(replace(self.job, variants=variants))
 
@@ -269,7 +267,8 @@ class Study:
             self.problems[randomization] = Problem("skipped", str(error))
         except (Exception, SystemExit) as error:
             unsaved = isinstance(error, OSError) and error.errno == errno.ENOSPC
-            if unsaved or isinstance(error, SalcheckError if strict else BudgetSpent):
+            fatal = SalcheckError if strict else (BudgetSpent, WorkersFailed)
+            if unsaved or isinstance(error, fatal):
                 raise
             self.problems[randomization] = Problem("failed", describe(error))
 
@@ -293,13 +292,25 @@ class Study:
     def _retrainer(self) -> Retrainer:
         setup, training = self.setup, self.setup.experiment.training
         assert training is not None
-
-        def on_epoch(what: str, epoch: int) -> None:
-            self._progress.describe(f"Training: {what}" + (f", epoch {epoch}" if epoch else ""))
-            self._check_deadline()
-
         seed = setup.experiment.settings.seed
-        return Retrainer(setup.maker, training(), setup.data, seed, self.store.model, on_epoch)
+        return Retrainer(setup.maker, training(), setup.data, seed, self._workshop())
+
+    def _workshop(self) -> Workshop:
+        spread = self._spread if self._crew else None
+        return Workshop(self.setup.maker, self.store, self._on_step, spread)
+
+    def _spread(
+        self, material: Material, calls: Sequence[Callable[..., Any]]
+    ) -> list[Callable[[], Any]]:
+        def on_wait(done: int) -> None:
+            self._on_step(f"{done} of {len(calls)} models are back from the workers")
+
+        assert self._crew is not None
+        return self._crew.trainings(self.job, material, calls, self.deadline, on_wait)
+
+    def _on_step(self, what: str) -> None:
+        self._progress.describe(f"Training: {what}")
+        self._check_deadline()
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self.deadline:
