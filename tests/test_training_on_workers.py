@@ -1,5 +1,6 @@
 """Retraining and fine-tuning give on workers what they give in one process."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -67,10 +68,29 @@ def test_the_shortcut_tests_copies_are_the_same(workers, monkeypatch):
     pd.testing.assert_frame_equal(*untimed)
 
 
-def test_a_fit_that_cannot_be_sent_stops_the_run_and_is_named(workers):
-    lock = threading.Lock()
-    with pytest.raises(salcheck.SalcheckError, match=r"training\.fit cannot be sent.*lock"):
-        run(salcheck.Training(INPUTS, LABELS, fit=lambda *_: lock), executor=workers)
+def step(model, inputs, labels, seed):
+    torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+
+
+def with_a_lock(*arguments, lock=threading.Lock()):  # noqa: B008
+    step(*arguments)
+
+
+def with_a_signal_handler(*arguments):
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+    step(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("fit", "reason"), [(with_a_lock, "cannot pickle"), (with_a_signal_handler, "main thread")]
+)
+def test_a_fit_that_works_only_in_the_calling_process_runs_there(workers, fit, reason):
+    training = salcheck.Training(INPUTS, LABELS, fit=fit)
+    with pytest.warns(UserWarning, match=f"trained in the calling process.*{reason}"):
+        result = run(training, executor=workers)
+    assert result.problems.empty
+    pd.testing.assert_frame_equal(result.pairs, run(training).pairs)
 
 
 def test_a_fit_that_fails_on_a_worker_costs_only_its_cells(workers):

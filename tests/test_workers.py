@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import dask
@@ -16,6 +17,7 @@ from distributed import Client, LocalCluster, get_worker
 
 import salcheck
 import zoo
+from salcheck.data.samples import Samples
 from salcheck.engine.carriers import carrier_for
 from salcheck.engine.dispatch import Dispatcher
 from salcheck.engine.executors import dask_cluster
@@ -28,7 +30,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_ad
 LOOPBACK["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 LOOPBACK |= {"threads_per_worker": 1, "silence_logs": 50}
 LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
-RANKING = {"batch_size": 4, "progress": False}
+RANKING = {"explainers": ["gradient"], "complete": True, "batch_size": 8, "progress": False}
 
 
 def noisy(batch):
@@ -140,25 +142,28 @@ def test_a_cluster_is_sent_the_model_and_each_chunk_once_for_all_units_and_round
         monkeypatch.setattr(cls, method, lambda *a: counts.update([method]) or original(*a))
 
     sent, counts = [], Counter()
-    model, inputs = zoo.seeded(lambda: zoo.mlp(2000)), zoo.images(12, (2000,))
-    expected = salcheck.rank(model, inputs, explainers=["gradient"], complete=True, **RANKING)
+    model, inputs = zoo.seeded(zoo.mlp), zoo.images(24, (12,)) * 2 - 1
+    model.ballast = os.urandom(200_000)
+    expected = salcheck.rank(model, inputs, **RANKING)
     record("scatter"), record("submit")
     counted(Study, "compute"), counted(Runner, "__init__")
     with dask.config.set({LARGE_GRAPH: "100kB"}), warnings.catch_warnings():
         warnings.filterwarnings("error", "Sending large graph")
-        result = salcheck.rank(
-            model, inputs, explainers=["gradient"], complete=True, **RANKING,
-            executor=client.get_executor(),
-        )  # fmt: skip
+        result = salcheck.rank(model, inputs, **RANKING, executor=client.get_executor())
 
-    def copies(values):
-        return sum(values.detach().numpy().tobytes() in each for each in sent)
-
+    # One runner is the caller's, and these workers share the other.
     assert counts["compute"] > 2 and counts["__init__"] == 2
-    assert copies(model[0].weight) == 1
-    # The job holds the first eight as its probe, and in another order as donors.
-    assert copies(inputs[8:]) == 1
+    assert sum(model.ballast in each for each in sent) == 1
+    chunks = [each for each in map(pickle.loads, sent) if isinstance(each, Samples)]
+    assert [each.start for each in chunks] == [0, 8, 16]
     assert_same(result, expected)
+
+
+def test_tensors_come_back_without_shared_memory(quick_processes):
+    """Each would hold a file open, and a few large models have more than a process may."""
+    with ProcessPoolExecutor(1, quick_processes) as pool:
+        ((_, tensor),) = Dispatcher(pool).map([[Parcel(pack(partial(torch.ones, 2)))]], int)
+    assert tensor.tolist() == [1, 1] and not tensor.is_shared()
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(1, [0, 0, 0]), (2, [0, 0, 1]), (4, [0, 1, 2])])

@@ -15,9 +15,10 @@ from salcheck.engine.dispatch import Dispatcher
 from salcheck.engine.job import ROLES, Job, Record, Unit
 from salcheck.engine.remote import Parcel, WorkersFailed, pack
 from salcheck.engine.worker import Worker
-from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
+from salcheck.errors import BudgetSpent, describe
+from salcheck.model.revival import CALIBRATION_SAMPLES
 from salcheck.model.variants import Variant
-from salcheck.training.workshop import Material
+from salcheck.training.workshop import Untrained
 
 KEPT_CHUNK_BYTES = 256 << 20
 
@@ -38,7 +39,7 @@ class Crew:
         self._dispatcher, self._numbers = Dispatcher(executor), count()
         self._first: tuple[Job, Parcel] | None = None
         self._variants: dict[str, Parcel] = {}
-        self._materials: dict[Material, Parcel] = {}
+        self._materials: dict[object, Parcel] = {}
         self._chunks: dict[int, Parcel] = {}
 
     def close(self) -> None:
@@ -49,7 +50,7 @@ class Crew:
     ) -> Iterator[Record]:
         first, station = self._station(job)
         if new := job.variants.keys() - first.variants.keys() - self._variants.keys():
-            parcel = self._held({key: job.variants[key] for key in new}, "a trained model")
+            parcel = self._held({key: job.variants[key] for key in new})
             self._variants |= dict.fromkeys(new, parcel)
         variants = list(dict.fromkeys(self._variants.values()))
         dropped = frozenset(
@@ -68,48 +69,49 @@ class Crew:
     def trainings(
         self,
         job: Job,
-        material: Material,
+        material: object,
         calls: Sequence[Callable[..., Any]],
         deadline: float,
         on_wait: Callable[[int], None],
     ) -> list[Callable[[], Any]]:
-        """As `Workshop.start`. `on_wait` is told how many are done."""
-        if calls and material not in self._materials:
-            self._materials[material] = self._held(material, material.description)
-        parcels = (
-            [
-                Parcel(_pickled(partial(_train, call, deadline - time.monotonic()))),
-                self._station(job)[1],
-                self._materials[material],
-            ]
-            for call in calls
-        )
+        """As `Workshop.start`, but a result may be `Untrained`. `on_wait` gets the number done."""
+        _, station = self._station(job)
+        try:
+            if material not in self._materials:
+                self._materials[material] = self._held(material)
+        except Exception as error:
+            return [partial(Untrained, describe(error))] * len(calls)
+
+        def parcels(call: Callable[..., Any]) -> list[Parcel]:
+            function = Parcel(_pickled(partial(_train, call, deadline - time.monotonic())))
+            return [function, station, self._materials[material]]
+
         done: dict[int, Any] = {}
-        coming = self._dispatcher.map(parcels, lambda: on_wait(len(done)))
+        coming = self._dispatcher.map(map(parcels, calls), lambda: on_wait(len(done)))
 
         def result(number: int) -> Any:
             while number not in done:
                 on_wait(len(done))
                 done.update([next(coming)])
-            if isinstance(done[number], SalcheckError):
-                raise done[number]
             return done[number]
 
         return [partial(result, number) for number in range(len(calls))]
 
     def _station(self, job: Job) -> tuple[Job, Parcel]:
         if self._first is None:
-            self._first = job, self._held(_Station(job), "the model or a plugin")
+            job.pool.take(CALIBRATION_SAMPLES)  # Only a variant may ask, and none has run here.
+            try:
+                self._first = job, self._held(_Station(job))
+            except Exception as error:
+                raise WorkersFailed(
+                    "executor: the model or a plugin cannot be sent to a worker:"
+                    f" {describe(error)}. Make such an object inside the function that uses it, or"
+                    " run without workers."
+                ) from error
         return self._first
 
-    def _held(self, thing: Any, what: str) -> Parcel:
-        try:
-            return Parcel(pack(thing), str(next(self._numbers)))
-        except Exception as error:
-            raise WorkersFailed(
-                f"executor: {what} cannot be sent to a worker: {describe(error)}. Make such an"
-                " object inside the function that uses it, or run without workers."
-            ) from error
+    def _held(self, thing: object) -> Parcel:
+        return Parcel(pack(thing), str(next(self._numbers)))
 
     def _chunk(self, samples: Samples) -> Parcel:
         """The latest is kept for its other units, and the first few for later rounds too."""
@@ -137,8 +139,7 @@ def _run_unit(
     return list(station.worker.run(Unit(samples, **parts)))
 
 
-def _train(call: Callable[..., Any], seconds: float, station: _Station, material: Material) -> Any:
-    """An error is returned, in a form that can be pickled, to be raised where it is asked for."""
+def _train(call: Callable[..., Any], seconds: float, station: _Station, material: object) -> Any:
     maker, deadline = station.worker.maker, time.monotonic() + seconds
 
     def on_step(what: str) -> None:
@@ -147,7 +148,5 @@ def _train(call: Callable[..., Any], seconds: float, station: _Station, material
 
     try:
         return call(material, maker, on_step)
-    except (BudgetSpent, NotApplicable) as error:
-        return error
     except (Exception, SystemExit) as error:
-        return SalcheckError(describe(error))
+        return Untrained(describe(error))

@@ -1,5 +1,6 @@
 """Keeps the workers of any `concurrent.futures` executor supplied with calls."""
 
+import pickle
 import time
 import warnings
 from collections import Counter, deque
@@ -65,7 +66,7 @@ class Dispatcher:
                 for future in done:
                     call = running.pop(future)
                     if outcome := self._outcome(call, future):
-                        yield call.number, outcome.value
+                        yield call.number, pickle.loads(outcome.value)
                     else:
                         again.append(call)
                 if not done:

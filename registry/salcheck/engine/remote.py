@@ -45,10 +45,13 @@ class Parcel:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a call returned, unless the worker `lacks` something. And the warnings that it met."""
+    """What a call returned, unless the worker `lacks` something. And the warnings that it met.
+
+    `value` is pickled here: a pool would pass each tensor as an open file of shared memory.
+    """
 
     worker: str
-    value: Any = None
+    value: bytes = b""
     lacks: frozenset[str] | None = None
     warned: tuple[str, ...] = ()
 
@@ -99,7 +102,10 @@ def forget(run: str) -> None:
 
 
 def serve(run: str, names: list[str | None], *contents: bytes | None) -> Outcome:
-    """Call what the first parcel holds with what the others hold. Named ones may come empty."""
+    """All work on a worker runs in here.
+
+    It calls what the first parcel holds with what the others hold. Named ones may come empty.
+    """
     me = process_name()
     # The caller shows each warning once, however many processes meet it.
     catching: Any = (
@@ -116,5 +122,5 @@ def serve(run: str, names: list[str | None], *contents: bytes | None) -> Outcome
         if lacks := frozenset(name for name in names if name and name not in held):
             return Outcome(me, lacks=lacks)
         function, *arguments = (held[n] if n else cloudpickle.loads(c) for n, c in parcels)
-        value = function(*arguments)
+        value = cloudpickle.dumps(function(*arguments))
     return Outcome(me, value, warned=tuple(dict.fromkeys(str(each.message) for each in caught)))

@@ -32,7 +32,7 @@ from salcheck.errors import BudgetSpent, NotApplicable, SalcheckError, describe
 from salcheck.model.variants import THE_TRAINED
 from salcheck.registry.plugin import Plugin
 from salcheck.training.retraining import Retrainer
-from salcheck.training.workshop import Material, Workshop
+from salcheck.training.workshop import Workshop
 from salcheck.values import ITSELF, SCORES, TRAINED, Comparison, Computed, Named, Picture, Problem
 
 
@@ -300,7 +300,7 @@ class Study:
         return Workshop(self.setup.maker, self.store, self._on_step, spread)
 
     def _spread(
-        self, material: Material, calls: Sequence[Callable[..., Any]]
+        self, material: object, calls: Sequence[Callable[..., Any]]
     ) -> list[Callable[[], Any]]:
         def on_wait(done: int) -> None:
             self._on_step(f"{done} of {len(calls)} models are back from the workers")

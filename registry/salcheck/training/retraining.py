@@ -55,7 +55,6 @@ class _Order(NamedTuple):
 class _Material:
     data: Data
     fit: Callable[..., Any] | None
-    description = "training.fit"
 
     @property
     def can_travel(self) -> bool:
@@ -157,7 +156,7 @@ class Retrainer:
         new = {key: order for key, order in zip(keys, orders, strict=True) if key not in self._done}
         saved = {key: shelf.saved_model(key, lambda: self._behaviour) for key in new}
         calls = [partial(_train, order) for key, order in new.items() if not saved[key]]
-        results = iter(workshop.start(self._material, calls))
+        results = iter(workshop.start(self._material, calls, self._material.can_travel))
         for key, order in new.items():
             weights, facts = saved[key] or next(results)()
             if not saved[key]:

@@ -40,7 +40,6 @@ class _Material:
     samples: Samples
     outputs: Tensor
     plan: Plan
-    description, can_travel = "the shortcut test's samples", True
 
 
 @dataclass
