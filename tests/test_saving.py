@@ -325,3 +325,8 @@ def test_a_models_unregistered_settings_are_in_the_key(tmp_path, change):
     zoo.run(model, inputs, 0, out=tmp_path)
     vars(model).update(change)
     zoo.assert_same_pairs(*(zoo.run(model, inputs, 0, out=out) for out in (tmp_path, None)), 0)
+
+
+def test_a_first_run_reuses_nothing_though_only_some_chunks_have_pictures(tmp_path, blank_report):
+    result = zoo.run(out=tmp_path, controls=["sobel"], batch_size=2, pictures=1)
+    assert result.run["reused"]["share"] == 0

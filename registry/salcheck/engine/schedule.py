@@ -127,7 +127,13 @@ class Schedule:
             len(pending) * min(chunk_rows, store.count - start)
             for start, pending in self._pending.items()
         )
-        self.wanted = len(comparisons) * store.count
+        # What is done only for its pictures is neither saved work nor new.
+        valued = {each for each in comparisons if job.columns(each)}
+        self.wanted = len(valued) * store.count
+        self.lacking = sum(
+            len(valued.intersection(pending)) * min(chunk_rows, store.count - start)
+            for start, pending in self._pending.items()
+        )
         self._done, self._seconds = 0, 0.0
 
     def note(self, record: Record) -> int:

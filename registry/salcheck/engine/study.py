@@ -142,7 +142,7 @@ class Study:
         self._go_on_with(replace(self.job.without(self._failed_keys()), scope=scope))
         schedule = Schedule(self.job, self.stages, store, self._kept, setup.chunk_rows, self._pace)
         self._kept.check_room(schedule.maps_to_keep * math.prod(setup.map_shape) * 4)
-        self._wanted, self._made = schedule.wanted, self._made + schedule.total
+        self._wanted, self._made = schedule.wanted, self._made + schedule.lacking
         self._progress.begin("Comparing maps", schedule.total)
         pieces = schedule.pieces(setup.samples, whole_chunks=self._crew is None)
         units = starmap(self._unit, pieces)
