@@ -3,6 +3,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -19,6 +20,7 @@ import salcheck
 import zoo
 from salcheck.data.samples import Samples
 from salcheck.engine.carriers import carrier_for
+from salcheck.engine.crew import Crew
 from salcheck.engine.dispatch import Dispatcher
 from salcheck.engine.executors import dask_cluster
 from salcheck.engine.remote import Parcel, pack
@@ -157,6 +159,23 @@ def test_a_cluster_is_sent_the_model_and_each_chunk_once_for_all_units_and_round
     chunks = [each for each in map(pickle.loads, sent) if isinstance(each, Samples)]
     assert [each.start for each in chunks] == [0, 8, 16]
     assert_same(result, expected)
+
+
+def test_a_finished_run_leaves_nothing_on_the_cluster(client, monkeypatch):
+    def scatter(*arguments, **options):
+        keys.append((future := original(*arguments, **options)).key)
+        return future
+
+    original, keys, crews = client.scatter, [], []
+    monkeypatch.setattr(client, "scatter", scatter)
+    # A run's objects may outlive it, until Python collects their cycles.
+    monkeypatch.setattr("salcheck.pipeline.Crew", lambda e: crews.append(Crew(e)) or crews[0])
+    run(["gradient"], executor=client.get_executor())
+    deadline = time.monotonic() + 30
+    while set(keys) & client.who_has().keys():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert keys
 
 
 def test_tensors_come_back_without_shared_memory(quick_processes):

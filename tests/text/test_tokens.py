@@ -1,5 +1,8 @@
 """Token attributions, against Captum and plain autograd."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -222,6 +225,10 @@ def test_labels_retrains_the_table_on_texts():
     result = salcheck.run(words.model("bag"), TEXTS[:3], tokenizer=words.tokenizer(), **settings)
     assert result.ok and result.pairs["value"].notna().all()
     assert result.pairs["value"].min() < 1
+    with ThreadPoolExecutor(1) as executor, warnings.catch_warnings():
+        warnings.filterwarnings("error", "A model was trained in the calling process")
+        settings |= {"tokenizer": words.tokenizer(), "executor": executor}
+        assert salcheck.run(words.model("bag"), TEXTS[:3], **settings).pairs.equals(result.pairs)
 
 
 class Columns(nn.Module):

@@ -43,7 +43,9 @@ class Crew:
         self._chunks: dict[int, Parcel] = {}
 
     def close(self) -> None:
+        """A cluster keeps each parcel for as long as this process does."""
         self._dispatcher.close()
+        self._first, self._variants, self._materials, self._chunks = None, {}, {}, {}
 
     def records(
         self, job: Job, units: Iterator[Unit], on_wait: Callable[[], None]
