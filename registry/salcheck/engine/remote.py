@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-import torch
 
 from salcheck.contracts import KINDS
 from salcheck.errors import SalcheckError
+from salcheck.insulation import standard_modes
 from salcheck.registry.discovery import Registry
 from salcheck.seeding import GENERATORS
 from salcheck.sources import file_of, is_own
@@ -112,7 +112,7 @@ def serve(run: str, names: list[str | None], *contents: bytes | None) -> Outcome
         nullcontext([]) if run.startswith(f"{me}/") else warnings.catch_warnings(record=True)
     )
     # Threads of one process take turns: they share the generators and the working model.
-    with GENERATORS, torch.inference_mode(False), catching as caught:
+    with GENERATORS, standard_modes(), catching as caught:
         while run not in _held and len(_held) >= MOST_RUNS_HELD:
             del _held[next(iter(_held))]
         held, parcels = _held.setdefault(run, {}), list(zip(names, contents, strict=True))
