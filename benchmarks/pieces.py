@@ -7,10 +7,8 @@ import sys
 import time
 import warnings
 from contextlib import nullcontext
-from dataclasses import replace
 from unittest.mock import patch
 
-from compare import with_salcheck
 from workloads import WORKLOADS
 
 COPY = "salcheck.model.fast.copy"
@@ -20,7 +18,7 @@ STAND_INS = {
     "channels-last": (f"{COPY}._arranged", lambda compute, *sources: compute(*sources)),
     "pooling before ReLU": (f"{COPY}.LateRelus.move", lambda *_: set()),
     "first convolution": (f"{COPY}.is_stem", lambda _: False),
-    "packed sort": ("salcheck_plugins.metrics.ordering._sort", lambda flat: flat.sort(1)),
+    "packed sort": ("salcheck_plugins.metrics.ordering.sort_rows", lambda flat: flat.sort(1)),
 }
 ROUNDS = 2
 
@@ -28,7 +26,7 @@ ROUNDS = 2
 def seconds(workload, piece):
     with patch(*STAND_INS[piece]) if piece else nullcontext():
         start = time.perf_counter()
-        assert with_salcheck(workload).ok
+        workload.with_salcheck()
         return time.perf_counter() - start
 
 
@@ -37,8 +35,8 @@ if __name__ == "__main__":
     print("| workload |", " | ".join(STAND_INS), "|")
     print("|---" * (len(STAND_INS) + 1) + "|")
     for name in sys.argv[1:] or WORKLOADS:
-        workload = WORKLOADS[name]()
-        workload = workload if name == "lab" else replace(workload, repeats=1)
+        workload = WORKLOADS[name](untrained=False).on("cpu")
+        workload = workload if name in ("lab", "measures") else workload.but(repeats=1)
         rounds = ROUNDS * (5 if name == "lab" else 1)
         times = [[seconds(workload, piece) for piece in (None, *STAND_INS)] for _ in range(rounds)]
         whole, *without = map(min, zip(*times, strict=True))

@@ -18,10 +18,10 @@ import torch
 
 import salcheck
 import shapes
-from memory import measured
 from salcheck.engine.executors import local_workers
 from salcheck.registry.catalogue import catalogue
 from salcheck_suites.digits import DigitCNN
+from timing import measured
 
 OPTIONS = {"captum": {"method": "Saliency"}, "pytorch_grad_cam": {"method": "GradCAM"}}
 RETRAINING = ("labels", "reseeded")
