@@ -9,7 +9,7 @@ from skimage.feature import hog
 from skimage.metrics import structural_similarity
 
 import salcheck
-from salcheck_plugins.metrics.ordering import _centred_ranks
+from salcheck_plugins.metrics.sorting import _centred_ranks
 
 METRICS = ["spearman", "ssim", "topk", "pearson", "hog", "cosine", "sign_agreement"]
 
