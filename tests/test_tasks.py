@@ -112,20 +112,26 @@ def test_an_edge_detector_is_unchanged_and_the_signed_gradient_is_not(task, make
 
 
 @under_every_task
-def test_every_built_in_plugin_works(task, make, score):
+def test_every_built_in_plugin_works(task, make, score, monkeypatch):
     def built_in(kind):
-        return [entry["name"] for entry in catalogue(kind) if entry["package"] == "salcheck"]
+        names = [entry["name"] for entry in catalogue(kind) if entry["package"] == "salcheck"]
+        return [{"name": name, **few.get(name, {})} for name in names]
+
+    if task != "classification":  # These 13,000 paired tests see only numbers, and no task.
+        monkeypatch.setattr("salcheck.stats.measures.compared", lambda *_: [])
 
     few = {name: {"samples": 2} for name in ("smoothgrad", "vargrad", "expected_gradients")}
     few |= {"shap_gradient": {"samples": 2}, "integrated_gradients": {"steps": 2}}
     few |= {"occlusion": {"window": 8}, "captum": {"method": "LayerGradientXActivation"}}
     few |= {name: {"patch": 8, "samples": 24} for name in ("rise", "lime", "kernel_shap")}
     few |= {"pytorch_grad_cam": {"method": "HiResCAM"}}
-    explainers = [{"name": name, **few.get(name, {})} for name in built_in("explainer")]
+    few |= {name: {"steps": 2} for name in ("faithfulness", "deletion", "insertion")}
+    few |= {name: {"draws": 4} for name in ("subset_correlation", "infidelity")}
+    few |= {"instability": {"draws": 1}}
     result = zoo.run(
-        make(), PICTURES[:3], task=task, explainers=explainers, controls=built_in("control"),
-        measures=built_in("measure"), masks=PICTURES[:3, 0] > 0, repeats=1,
-        randomizations=["full", "random_class"],
+        make(), PICTURES[:3], task=task, explainers=built_in("explainer"),
+        controls=built_in("control"), measures=built_in("measure"), masks=PICTURES[:3, 0] > 0,
+        repeats=1, randomizations=["full", "random_class"],
     )  # fmt: skip
     assert set(result.problems["plugin"]) <= {"region", "random_class", "zennit", *NOT_FOR_CNNS}
     assert result.ok
@@ -298,7 +304,8 @@ def test_a_task_without_a_loss_skips_the_built_in_trainer():
 def test_deletion_without_probabilities_follows_the_distance_from_the_intact_score():
     model, table = nn.Linear(4, 1, bias=False), torch.ones(5, 4)
     model.weight.data = torch.tensor([[4.0, 3, 2, 1]])
-    result = zoo.run(model, table, task="regression", measures=["deletion"], repeats=1)
+    deletion = {"name": "deletion", "baseline": 0}
+    result = zoo.run(model, table, task="regression", measures=[deletion], repeats=1)
     expected = -np.trapezoid([0, 4, 7, 9, 10], dx=0.25)
     assert result.measures["mean"][0] == pytest.approx(expected)
 
