@@ -1,6 +1,5 @@
 """Time and memory of a block of code, seen from outside."""
 
-import signal
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -10,13 +9,6 @@ from types import SimpleNamespace
 
 import psutil
 import torch
-
-# The functions of torch through which every forward and every backward pass goes.
-PASSES = {"_call_impl", "_engine_run_backward"}
-
-
-class TooSlow(KeyboardInterrupt):
-    """An interrupt, so that salcheck does not take it for a plugin's error."""
 
 
 @contextmanager
@@ -43,35 +35,6 @@ def measured():
         found.gpu_gigabytes = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else 0
         done.set()
         watcher.join()
-
-
-@contextmanager
-def sampled(limit):
-    """Seconds spent in a model's passes on the CPU. It raises `TooSlow` after `limit` seconds.
-
-    It samples the call stack, since hooks on the model would change what salcheck does.
-    """
-    found, began = SimpleNamespace(in_passes=0), time.perf_counter()
-    last = began
-
-    def sample(_, frame):
-        nonlocal last
-        now = time.perf_counter()
-        while frame and frame.f_code.co_name not in PASSES:
-            frame = frame.f_back
-        # A signal waits for a running operation, so a sample counts for all since the last one.
-        found.in_passes += (now - last) * bool(frame)
-        last = now
-        if now - began > limit:
-            raise TooSlow
-        signal.setitimer(signal.ITIMER_REAL, 0.002)
-
-    signal.signal(signal.SIGALRM, sample)
-    signal.setitimer(signal.ITIMER_REAL, 0.002)
-    try:
-        yield found
-    finally:
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
 def in_a_new_process(function, *arguments, **options):

@@ -1,141 +1,185 @@
-"""Every plugin on other shapes of input, and how a run scales.
+"""Times plugins, tasks and rankings on small and large inputs, in Python and through the command.
 
-python benchmarks/wide.py [PART ...]
-
-The parts: explainers, metrics, randomizations, measures, scaling, saving, workers.
+A cell has the seconds of a whole run, and in brackets those of the plain passes that it needs.
+A dash is a plugin that does not apply. The command's time includes start-up, saving and the report.
 """
 
-import json
-import subprocess
+import argparse
 import sys
-import tempfile
-import time
 import warnings
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from traceback import print_exc
 
-import torch
-
-import salcheck
-import shapes
-from salcheck.engine.executors import local_workers
+import scaling
+from passes import passes_of, plain_seconds
 from salcheck.registry.catalogue import catalogue
-from salcheck_suites.digits import DigitCNN
-from timing import measured
+from shapes import SHAPES
+from trials import Trial, command_seconds
 
+KINDS = {f"{kind}s": kind for kind in ("explainer", "measure", "task", "metric", "randomization")}
+BY_DEFAULT = ["start", "explainers", "measures", "tasks", "rank", "scaling"]
+ON_REQUEST = ["metrics", "randomizations", "rank-defaults", "saving", "workers"]
+# These take many passes each, in Captum's loop or a like one, and run only when they are named.
+LEFT_OUT = {"deeplift", "expected_gradients", "integrated_gradients", "occlusion", "smoothgrad"}
+LEFT_OUT |= {"vargrad", "captum", "guided_backprop", "guided_gradcam", "input_x_gradient"}
+USUAL = ["digits", "text-24", "vit", "table-5000", "text-512", "segments-512", "video"]
+OF_TASKS = {
+    "segmentation": ["segments-32", "segments-512"],
+    "detection": ["boxes-64", "boxes-512"],
+    "generation": ["prompts-24", "prompts-512"],
+}
 OPTIONS = {"captum": {"method": "Saliency"}, "pytorch_grad_cam": {"method": "GradCAM"}}
-RETRAINING = ("labels", "reseeded")
-THROUGH_THE_COMMAND = ("digits", "signal")
+# By default these three take thousands of passes for a map. They get fewer, on larger units.
+SAMPLING, SAMPLES = ("rise", "lime", "kernel_shap"), 128
+FEW = ["gradient", "input_x_gradient", "gradcam"]
+FEWEST_TO_RANK = 6
 
 
-def seconds(model, inputs, **settings):
-    settings = {"explainers": ["gradient"], "repeats": 1, "progress": False} | settings
-    with measured() as taken:
-        result = salcheck.run(model, inputs, **settings)
-    assert result.ok, result.problems
-    return taken.seconds, result
+class Table:
+    """Prints a row for each plugin, and remembers the gaps to the plain passes and the failures."""
+
+    def __init__(self, commands):
+        self.commands, self.gaps, self.failed = commands, [], []
+
+    def head(self, title, columns):
+        print(f"\n| {title} |", " | ".join(columns), "| command |")
+        print("|---" * (len(columns) + 2) + "|")
+
+    def row(self, name, trials, passes=lambda trial, result: None):
+        """A trial is None where the row has nothing to run."""
+        cells, commands = [], []
+        for trial in trials:
+            cells.append(self._tried(self._cell, name, trial, passes) if trial else "")
+            is_wanted = self.commands == "all" or (self.commands == "first" and not commands)
+            if is_wanted and cells[-1] not in ("", "-", "failed"):
+                commands.append(self._tried(self._command, name, trial))
+        print(f"| {name} |", " | ".join(cells), "|", ", ".join(commands), "|", flush=True)
+
+    def _cell(self, name, trial, passes):
+        taken = trial.in_python()
+        if name in set(taken.result.problems["plugin"]):
+            return "-"
+        if not (needed := passes(trial, taken.result)):
+            return f"{taken.seconds:.2f}"
+        plain = plain_seconds(trial.shape, *needed)
+        self.gaps.append((taken.seconds - plain, taken.seconds / plain, name, trial.shape))
+        return f"{taken.seconds:.2f} ({plain:.3f})"
+
+    def _command(self, name, trial):
+        return f"{trial.as_command():.1f} on {trial.shape}"
+
+    def _tried(self, function, name, trial, *more):
+        try:
+            return function(name, trial, *more)
+        except Exception:
+            print_exc()
+            self.failed.append(f"{name} on {trial.shape}")
+            return "failed"
+
+    def end(self):
+        print("\nThe largest gaps to the plain passes:" * bool(self.gaps))
+        for gap, ratio, name, shape in sorted(self.gaps, reverse=True)[:10]:
+            print(f"- {name} on {shape}: {gap:.1f} s more, {ratio:.1f} times as long")
+        return f"Failed: {', '.join(self.failed)}" if self.failed else 0
 
 
-def in_python(kind, spec, shape):
-    settings = {f"{kind}s": [spec], "masks": shapes.data(shape)["masks"]}
-    if spec["name"] in RETRAINING:
-        settings["training"] = salcheck.Training(**shapes.training(shape), epochs=2)
-    taken, result = seconds(shapes.model(shape), shapes.data(shape)["inputs"], **settings)
-    return "-" if spec["name"] in set(result.problems["plugin"]) else f"{taken:.2f}"
+def spec_of(name, shape):
+    if name not in SAMPLING:
+        return {"name": name, **OPTIONS.get(name, {})}
+    size = SHAPES[shape].size
+    sides = [size] if SHAPES[shape].is_text else size[1:] or size
+    pieces = int(16 ** (1 / len(sides)))
+    return {"name": name, "samples": SAMPLES, "patch": [-(-side // pieces) for side in sides]}
 
 
-def as_command(kind, spec, shape):
-    """The same run in a new process, with start-up, saving and the report."""
-
-    def table(key):
-        source = json.dumps(f"{shapes.__file__}:{key}")
-        return f'[{key}]\nfactory = {source}\narguments = {{ name = "{shape}" }}\n'
-
-    inline = ", ".join(f'{key} = "{value}"' for key, value in spec.items())
-    lists = {"explainers": '"gradient"', f"{kind}s": f"{{ {inline} }}"}
-    suite = "repeats = 1\n" + "".join(f"{key} = [{value}]\n" for key, value in lists.items())
-    suite += table("model") + table("data")
-    if spec["name"] in RETRAINING:
-        suite += table("training") + "epochs = 2\n"
-    with tempfile.TemporaryDirectory() as folder, measured() as taken:
-        Path(folder, "suite.toml").write_text(suite)
-        command = [Path(sys.executable).with_name("salcheck"), "run", "suite.toml"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return f"{taken.seconds:.1f}"
+def trial_of(kind, name, shape):
+    """Explainers and measures get the trained model's maps alone, and the rest one cascade."""
+    settings = {"explainers": ["gradient"], "controls": [], "repeats": 1}
+    if kind in ("explainer", "measure"):
+        settings |= {"randomizations": [], "metrics": [], "measures": ["entropy"]}
+    settings |= {"task": name} if kind == "task" else {f"{kind}s": [spec_of(name, shape)]}
+    return Trial(shape, settings, retrains=name in ("labels", "reseeded"))
 
 
-def plugins(kind):
-    """Seconds for a whole run of one repeat, in which one plugin takes the default's place."""
-    for shape in shapes.INPUTS:
-        in_python("randomization", {"name": "full"}, shape)
-    for name in ("shap_gradient", "integrated_gradients"):  # Their imports are not timed.
-        salcheck.explain(name, shapes.model("digits"), shapes.data("digits")["inputs"][:2])
-    columns = [*shapes.INPUTS, *(f"{shape}, command" for shape in THROUGH_THE_COMMAND)]
-    print("| plugin |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
-    for name in (entry["name"] for entry in catalogue(kind)):
-        spec = {"name": name, **OPTIONS.get(name, {})}
-        row = [in_python(kind, spec, shape) for shape in shapes.INPUTS]
-        row += [as_command(kind, spec, shape) for shape in THROUGH_THE_COMMAND]
-        print(f"| {name} |", " | ".join(row), "|", flush=True)
+def plugins(table, kind, names, shapes):
+    def passes(trial, result):
+        if kind in ("explainer", "measure"):
+            return passes_of(trial.settings[f"{kind}s"][0], trial.shape)
+        return None if trial.retrains else (0, 1 + len(result.run["stages"]))
+
+    def fitting(name):
+        if kind == "task":
+            return OF_TASKS.get(name, ["digits", "table-5000", "video"])
+        return shapes or USUAL
+
+    used = dict.fromkeys(shape for name in names for shape in fitting(name))
+    columns = [shape for shape in used if not shapes or shape in shapes]
+    for shape in columns:  # Imports and first calls are not timed.
+        replace(trial_of("explainer", "gradient", shape), count=2).in_python()
+    table.head(kind, columns)
+    for name in names:
+        if name in ("shap_gradient", "integrated_gradients", "zennit", *OPTIONS):
+            replace(trial_of(kind, name, "digits"), count=2).in_python()
+        trials = [shape in fitting(name) and trial_of(kind, name, shape) for shape in columns]
+        table.row(name, trials, passes)
 
 
-def digits_suite(count, **settings):
-    torch.manual_seed(0)
-    model, inputs = DigitCNN().eval(), torch.rand(count, 1, 28, 28)
-    return seconds(model, inputs, explainers=["gradcam", "gradient"], repeats=3, **settings)[0]
+def rank(table, settings, shapes):
+    counts = [max(SHAPES[shape].count, FEWEST_TO_RANK) for shape in shapes]
+    trials = [Trial(shape, settings, "rank", n) for shape, n in zip(shapes, counts, strict=True)]
+    table.head("rank", [f"{trial.shape}, {trial.count} samples" for trial in trials])
+    table.row(", ".join(settings.get("explainers", ["all explainers"])), trials)
 
 
-def scaling():
-    digits_suite(100)
-    for count in (500, 5000):
-        with measured() as taken:
-            digits_suite(count)
-        print(f"{count} images: {taken.seconds:.1f} s, peak {taken.gigabytes:.2f} GB")
+def start():
+    seconds = min(command_seconds("--help") for _ in range(5))
+    print(f"`salcheck --help`: {seconds:.2f} s" + " (over half a second)" * (seconds > 0.5))
 
 
-def saving():
-    """The time spent in saving is taken directly, since it is less than runs vary."""
-    from salcheck.engine.store import FolderStore
-    from salcheck.results import folder
-
-    spent = {}
-
-    def timed(owner, name):
-        original = getattr(owner, name)
-
-        def wrapper(*args):
-            began = time.perf_counter()
-            original(*args)
-            spent[name] = spent.get(name, 0) + time.perf_counter() - began
-
-        setattr(owner, name, wrapper)
-
-    timed(FolderStore, "flush")
-    timed(folder, "save")
-    with tempfile.TemporaryDirectory() as out:
-        digits_suite(100, out=f"{out}/warm-up")
-        spent.clear()
-        total = digits_suite(5000, out=f"{out}/timed")
-    parts, end = spent["flush"] / total, spent["save"] / total
-    print(f"of {total:.1f} s: parts {parts:.1%}, final tables and report {end:.1%}")
+def main(names, shapes, commands):
+    table = Table(commands)
+    if "start" in names:
+        start()
+    for part, kind in KINDS.items():
+        chosen = [
+            name
+            for name in names_of(kind)
+            if name in names or (part in names and name not in LEFT_OUT)
+        ]
+        if chosen:
+            plugins(table, kind, chosen, shapes)
+    if "rank" in names:
+        rank(table, {"explainers": FEW}, shapes or [each for each in USUAL if each != "vit"])
+    if "rank-defaults" in names:
+        rank(table, {}, shapes or ["table-200", "digits"])
+    for part in (scaling.scaling, scaling.saving, scaling.workers):
+        if part.__name__ in names:
+            print()
+            part()
+    return table.end()
 
 
-def workers():
-    digits_suite(100)
-    print(f"one process: {digits_suite(5000):.1f} s")
-    for count in (1, 2):
-        with local_workers(count) as executor:
-            print(
-                f"{count} workers, start-up included: {digits_suite(5000, executor=executor):.1f} s"
-            )
+def names_of(kind):
+    return [entry["name"] for entry in catalogue(kind)]
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    parts = f"{', '.join(BY_DEFAULT)}. Only when named: {', '.join(ON_REQUEST)}"
+    add(
+        "names", nargs="*", default=BY_DEFAULT, metavar="NAME", help=f"a plugin, or one of: {parts}"
+    )
+    add("--shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
+    add(
+        "--commands",
+        choices=["first", "all", "none"],
+        default="first",
+        help="which shapes of a row",
+    )
+    arguments = parser.parse_args()
+    known = {*BY_DEFAULT, *ON_REQUEST}.union(*map(names_of, KINDS.values()))
+    if unknown := set(arguments.names) - known:
+        parser.error(f"{min(unknown)!r} is neither a plugin nor one of: {parts}.")
     warnings.simplefilter("ignore")
-    parts = {
-        f"{kind}s": partial(plugins, kind)
-        for kind in ("explainer", "metric", "randomization", "measure")
-    }
-    parts |= {"scaling": scaling, "saving": saving, "workers": workers}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    sys.exit(main(**vars(arguments)))
