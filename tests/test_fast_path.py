@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import salcheck
 import zoo
+from salcheck.model.fast import linear
 from salcheck.model.fast.stem import Stem
 
 EXPLAINERS = ["gradcam", "gradient", {"name": "integrated_gradients", "steps": 3}]
@@ -343,3 +344,38 @@ def test_the_stems_gradient_is_torchs(channels, size, stride, padding, height, w
     x = zoo.images(2, (channels, height, width)).requires_grad_()
     outputs = layer(x), Stem(layer)(x, layer.weight, layer.bias)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outputs))
+
+
+needs_onednn = pytest.mark.skipif(not linear.IS_FASTER, reason="needs AVX-512")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@given(st.sampled_from([(300,), (3, 90), (2, 5, 31)]), st.booleans(), st.sampled_from([0, 0.1, 1]))
+def test_onednns_product_has_the_values_and_two_derivatives_of_torchs(rows, has_bias, reached):
+    weight, bias = torch.randn(160, 130), torch.randn(160) if has_bias else None
+    inputs = torch.randn(130, *rows).movedim(0, -1).requires_grad_()
+    incoming = torch.randn(*rows, 160) * (torch.rand(*rows, 1) < reached)
+
+    def derivatives(product):
+        values = product(inputs, weight, bias).mul_(0.1)
+        first = torch.autograd.grad(values, inputs, incoming, retain_graph=True)[0]
+        slope = torch.autograd.grad(values.sin().sum(), inputs, create_graph=True)[0]
+        return values, first, torch.autograd.grad(slope.square().sum(), inputs)[0]
+
+    found = derivatives(lambda *given: linear.by_onednn(F.linear, *given))
+    torch.testing.assert_close(found, derivatives(F.linear), atol=1e-3, rtol=1e-3)
+
+
+@needs_onednn
+@pytest.mark.parametrize("kind", ["linear", "addmm"])
+def test_wide_linear_layers_go_through_onednn(kind, monkeypatch):
+    def body(m, x):
+        hidden = m.a(x).relu()
+        hidden = m.b(hidden) if kind == "linear" else torch.addmm(m.b.bias, hidden, m.b.weight)
+        return m.out(hidden.relu())
+
+    calls, product = [], linear._Product.apply
+    monkeypatch.setattr(linear._Product, "apply", lambda *a: calls.append(1) or product(*a))
+    model = zoo.Custom(body, a=nn.Linear(4, 300), b=nn.Linear(300, 300), out=nn.Linear(300, 3))
+    assert "oneDNN" in assert_tuned_is_plain(model, zoo.images(64, (4,)), ["gradient"])
+    assert calls

@@ -31,13 +31,12 @@ class Reviver:
         self._tape = Tape()
 
     def has_faded(self, weights: Weights, is_partial: bool) -> bool:
-        if is_partial and self._tape.recording:
-            self._variation(TRAINED, self._tape)
-        return not self._variation(weights, self._tape if is_partial else None) > LEAST_VARIATION
+        tape = self._recorded() if is_partial else None
+        return not self._variation(weights, tape) > LEAST_VARIATION
 
     def is_blind(self, weights: Weights) -> bool:
         """Whether the input, which moves the trained model's scores, has ceased to."""
-        return self._variation(weights) <= BLIND < self._trained_variation
+        return self._trained_variation > BLIND >= self._variation(weights, self._recorded())
 
     def free_memory(self) -> None:
         self._tape = Tape()
@@ -86,6 +85,12 @@ class Reviver:
             for _ in range(SWEEPS_ALONE if runner.head.alone else 1):
                 runner.head.output(runner.plain.model, samples)
         return found
+
+    def _recorded(self) -> Tape:
+        if self._tape.recording:
+            self._variation(TRAINED, self._tape)
+            self._tape.recording = False  # Only the fast copy ends a recording by itself.
+        return self._tape
 
     @cached_property
     def _trained_variation(self) -> float:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -98,10 +98,17 @@ class Runner:
 
     def looked_up_again(self, weights: Weights, samples: Samples) -> Samples:
         """Texts as a variant embeds them. What was added to the trained embeddings stays added."""
-        if not weights or TOKENS not in samples.extras:
+        if TOKENS not in samples.extras or self._of_the_table.isdisjoint(weights):
             return samples
         trained, own = (self.lookup(each, samples.extras[TOKENS]) for each in (TRAINED, weights))
         return samples if own.equal(trained) else samples.at(samples.inputs - trained + own)
+
+    @cached_property
+    def _of_the_table(self) -> set[str]:
+        """The embedding's tensors. One that is tied may have another module's name."""
+        table = self.template.get_submodule(str(self.head.entry.embedding))
+        own = set(map(id, tensors_of(table).values()))
+        return {name for name, tensor in tensors_of(self.template).items() if id(tensor) in own}
 
     def place(self, samples: Samples) -> Samples:
         return samples.to(self.anatomy.device, self.anatomy.dtype)

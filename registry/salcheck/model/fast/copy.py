@@ -13,8 +13,10 @@ from torch.utils._pytree import tree_flatten
 
 from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.fast.folding import find_folds, skip_norm
+from salcheck.model.fast.linear import PRODUCTS, by_onednn, is_large_product
 from salcheck.model.fast.pooling import LateRelus
 from salcheck.model.fast.replay import Recorded, Tape
+from salcheck.model.fast.rules import intercept
 from salcheck.model.fast.sharing import shareable
 from salcheck.model.fast.stem import Stem, is_stem
 from salcheck.model.intercept import Intercept
@@ -100,6 +102,10 @@ class FastCopy(ModelCopy):
         self.gains += ["channels-last"] * bool(kernels)
         for module in filter(is_stem, self.modules.values()) if trace.inputs.is_cpu else ():
             module._conv_forward = Stem(module)
+        callers = {op.caller for op in trace.ops if is_large_product(op)}
+        for name in callers:
+            intercept(self.modules[name], PRODUCTS, by_onednn)
+        self.gains += ["linear layers by oneDNN"] * bool(callers)
         for derived in self._derived:
             self.trained |= derived.values([self._original.get(name) for name in derived.sources])
         self.install(self.trained)
