@@ -18,7 +18,8 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
         "tasks.md",
         "method.md",
         "models.md",
-        "measures.md", "ranking.md",
+        "measures.md",
+        "ranking.md",
         "explainers.md",
     ],
 )

@@ -1,5 +1,6 @@
 """The `salcheck` command. Each command imports what it needs, so that `--help` is instant."""
 
+import io
 import sys
 import warnings
 
@@ -31,6 +32,8 @@ app.command()(planning.ablate)
 def main() -> None:
     """Exit status: 0 done; 1 a plugin, check or requirement failed; 2 bad input."""
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows is not UTF-8.
     try:
         app()
     except SalcheckError as error:

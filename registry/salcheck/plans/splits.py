@@ -17,6 +17,7 @@ from salcheck.inputs.paths import find_entry, reading
 from salcheck.inputs.selection import split_names
 from salcheck.inputs.sheets import SHEET_SUFFIXES
 from salcheck.inputs.sources import Folder, open_source
+from salcheck.inputs.text_files import JSON_SUFFIXES
 from salcheck.saving import checksum
 
 
@@ -31,6 +32,8 @@ def file_hash(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         if path.suffix.lower() in SHEET_SUFFIXES:
             return checksum(b"\n".join(file.read().splitlines()))
+        if path.suffix.lower() in JSON_SUFFIXES:
+            return hashlib.sha256(file.read().replace(b"\r\n", b"\n")).hexdigest()
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -23,7 +23,8 @@ MARK_STYLES = {measures.BEST: "bold blue", measures.TIED: "blue", measures.RIVAL
 def as_text(result: RunTables) -> str:
     text = io.StringIO()
     show(result, console(file=text, force_jupyter=False, force_terminal=False))
-    return text.getvalue().rstrip()
+    # The text may go to any file, and those of Windows have no character for a rule.
+    return text.getvalue().rstrip().replace("─", "-")
 
 
 def show(result: RunTables, out: Console) -> None:

@@ -1,5 +1,6 @@
 """Terminal output within 100 columns, in which users' text is never read as markup."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from salcheck.report.wording import printable
 
 WIDTH = 100
 STYLES = {"passes": "blue", "fails": "dark_orange"}
+IN_ASCII = {"²": "^2", "†": "+", "×": "x", "…": "..."}  # noqa: RUF001
 
 
 def console(**options: Any) -> Console:
@@ -21,7 +23,16 @@ def console(**options: Any) -> Console:
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text(printable(value), style)
+    return Text("".join(map(_encodable, printable(value))), style)
+
+
+def _encodable(character: str) -> str:
+    """Spelled out if standard output lacks it. That comes before the layout, which it widens."""
+    try:
+        character.encode(getattr(sys.stdout, "encoding", None) or "utf-8")
+    except UnicodeEncodeError:
+        return IN_ASCII.get(character) or character.encode("ascii", "backslashreplace").decode()
+    return character
 
 
 def table(headings: Iterable[str | Text], rows: Iterable[Iterable[str | Text]] = ()) -> Table:

@@ -23,11 +23,11 @@ from salcheck.results.folder import (
     refuse_newer,
     remove_figures,
 )
+from salcheck.results.locking import BUSY, LOCK, FolderInUse, locked
 from salcheck.results.ownership import FILE_LIST, OwnFiles
 from salcheck.saving import checksum, read_record, write_atomically
 
 RESULTS = Path("salcheck-results")
-LOCK = ".salcheck.lock"
 # All ablations claim a folder alike, so that each sees the others' looks at the test split.
 ABLATION = {"commands": "ablate"}
 ABLATION_FILES = (DECISION, "report.html")
@@ -35,24 +35,30 @@ ABLATION_FILES = (DECISION, "report.html")
 
 def default_folder(file: SuiteFile, ending: str = "") -> Path:
     """The first suite file of a name gets that name, and others get a number after it."""
-    # Relative, so that a project keeps its folders when it moves.
-    place = "ready" if file.is_ready else os.path.relpath(file.path.resolve(), Path.cwd())
-    owner = checksum(os.fsencode(place))
+    owner = checksum(os.fsencode("ready" if file.is_ready else _place(file.path.resolve())))
     for number in count(1):
         name = file.path.stem + ending + (f"-{number}" if number > 1 else "")
         mark = RESULTS / f".{name}.suite"
         try:
             RESULTS.mkdir(exist_ok=True)
             if not mark.exists() and (number == 1 or not (RESULTS / name).exists()):
-                with suppress(FileExistsError), mark.open("x") as new:
+                with suppress(FileExistsError), mark.open("x", encoding="utf-8") as new:
                     new.write(owner)
-            if mark.exists() and mark.read_text() == owner:
+            if mark.exists() and mark.read_text(encoding="utf-8") == owner:
                 break
         except OSError as error:
             raise SalcheckError(
                 f"cannot save to {RESULTS}: {error.strerror}. Pass --out."
             ) from error
     return RESULTS / name
+
+
+def _place(path: Path) -> str:
+    """Relative, so that a project keeps its folders when it moves."""
+    try:
+        return os.path.relpath(path, Path.cwd())
+    except ValueError:  # On Windows, no relative path leads to another drive.
+        return str(path)
 
 
 class Claim:
@@ -69,6 +75,7 @@ class Claim:
         self._afresh = overwrite
         others = {path.name for path in folder.iterdir()} - {
             LOCK,
+            BUSY,
             WORK,
             MAPS,
             FILE_LIST,
@@ -121,9 +128,7 @@ def _hashes_in(path: Path) -> dict[str, str]:
 
 @contextmanager
 def claimed(folder: Path, identity: dict[str, str], overwrite: bool) -> Iterator[Claim]:
-    """Hold a folder against other runs. The system frees the lock however the process ends."""
-    from filelock import FileLock, Timeout
-
+    """Hold a folder against other runs."""
     try:
         is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -134,17 +139,18 @@ def claimed(folder: Path, identity: dict[str, str], overwrite: bool) -> Iterator
     try:
         if not (folder / LOCK).exists():
             Claim(folder, identity, overwrite)  # A stranger's folder is refused untouched.
-        with FileLock(folder / LOCK, timeout=0):
+        with locked(folder):
             yield Claim(folder, identity, overwrite)
-    except Timeout:
+    except FolderInUse:
         is_new = False
-        raise SalcheckError(
-            f"another run is already writing to {folder}. Wait for it to end."
-        ) from None
+        raise
     except OSError as error:
+        # Windows does not let a file be replaced while a spreadsheet shows it.
+        denied = isinstance(error, PermissionError)
+        close = " If another program has the file open, close it." if denied else ""
         raise SalcheckError(
-            f"cannot save to {folder}: {error}. Saved work is kept, and the same command goes on"
-            " from there."
+            f"cannot save to {folder}: {error}.{close} Saved work is kept, and the same command"
+            " goes on from there."
         ) from error
     finally:
         if is_new and folder.is_dir() and {path.name for path in folder.iterdir()} <= {LOCK}:
