@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from salcheck.data.samples import Samples
+from salcheck.errors import SalcheckError
 from salcheck.model.copies import ModelCopy
 from salcheck.model.entry import Entry
 from salcheck.seeding import generator_states
@@ -43,6 +46,13 @@ def operation_name(function: Any) -> str:
 def memory_of(tensor: Tensor) -> int:
     """The same for all views of a tensor."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _outside_vmap(tensor: Tensor) -> Tensor:
+    """Inside `torch.vmap`, as for the masks of transformers 4, a tensor has no memory."""
+    while is_batchedtensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor
 
 
 def _autograd_is_ordinary() -> bool:
@@ -182,6 +192,16 @@ class Trace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = operation_name(func)
         outputs = list(tensors_in(args[0] if name == "__setitem__" else result))
+        if mapped := [tensor for tensor in inputs + outputs if is_batchedtensor(tensor)]:
+            # Run again outside vmap, a step would act on other axes, and misplace the maps.
+            if any(tensor.is_floating_point() or tensor.is_complex() for tensor in mapped):
+                raise SalcheckError(
+                    "salcheck can follow torch.vmap only over masks and indices. Write that step"
+                    " with a batch axis or a loop"
+                )
+            args, kwargs, inputs, outputs = tree_map_only(
+                Tensor, _outside_vmap, (args, kwargs, inputs, outputs)
+            )
         if outputs or name in _READS:
             op = Op(
                 name, func, (args, kwargs or {}), inputs, outputs,
