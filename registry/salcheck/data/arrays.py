@@ -31,6 +31,11 @@ def as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
+def _rows_of(source: Tensor, indices: Indices) -> Tensor:
+    # In torch 2.6, plain indexing fails on uint16.
+    return source.index_select(0, torch.as_tensor(indices, device=source.device))
+
+
 class RowReader:
     """Rows of one shape. One pass on creation checks and hashes them; few enough are kept.
 
@@ -75,7 +80,7 @@ class RowReader:
 
     def read(self, indices: Indices) -> Tensor:
         if self._kept is not None:
-            return self._kept[torch.from_numpy(indices)]
+            return _rows_of(self._kept, indices)
         return self._fetch(indices)[0]
 
     def for_user(self) -> "Tensor | RowReader":
@@ -124,7 +129,9 @@ class RowReader:
         self.labels = np.array(labels) if len(labels) == len(self) else None
 
     def _fetch(self, indices: Indices) -> tuple[Tensor, list[int]]:
-        if isinstance(self.source, Tensor | np.ndarray):
+        if isinstance(self.source, Tensor):
+            return as_tensor(_rows_of(self.source, indices)), []
+        if isinstance(self.source, np.ndarray):
             return as_tensor(self.source[indices]), []
         rows, labels = [], []
         for index in indices.tolist():
