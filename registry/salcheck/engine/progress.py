@@ -20,6 +20,9 @@ class Progress:
         from rich.console import Console
 
         console = Console(stderr=True)
+        if not (console.is_terminal or console.is_jupyter):
+            yield
+            return
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -31,7 +34,6 @@ class Progress:
             redirect_stdout=False,
             refresh_per_second=4,
             speed_estimate_period=600,
-            disable=not (console.is_terminal or console.is_jupyter),
         )
         self._task = self._bar.add_task("Looking at the model", total=None)
         try:
