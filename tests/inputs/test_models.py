@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -112,12 +113,30 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_pickle_in_a_timm_folder_is_not_run(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    timm = pytest.importorskip("timm")
+    saved = timm.create_model("test_resnet")
+    timm.models._hub.save_for_hf(saved, tmp_path / "m", safe_serialization=False)
+    torch.save(Touch(), tmp_path / "m/pytorch_model.bin")
+    with pytest.raises(SalcheckError, match="never runs"):
+        load(tmp_path, hub="m")
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.fixture
 def snapshots(tmp_path, monkeypatch):
     """The folders of two revisions of lab/net in a download cache, with the network off."""
     constants = pytest.importorskip("huggingface_hub.constants")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    # transformers 4 copies that place when it is imported.
+    monkeypatch.setattr(
+        "transformers.utils.hub.TRANSFORMERS_CACHE", constants.HF_HUB_CACHE, raising=False
+    )
     repository, commits = tmp_path / "cache/models--lab--net", {"main": "a" * 40, "v1": "b" * 40}
     (repository / "refs").mkdir(parents=True)
     for name, commit in commits.items():
@@ -172,6 +191,10 @@ def test_a_models_own_preprocessing_keeps_16_bits(tmp_path, vit, hub):
     for index, pixels in enumerate(pictures):
         Image.fromarray(pixels).save(tmp_path / f"p/{index}.png")
     loaded = load(tmp_path, hub=hub)
+    if hub == "whole" and version("transformers").startswith("4."):  # It resizes through Pillow.
+        with pytest.raises(SalcheckError, match="would cut it to 8 bits"):
+            load_data(DataTable(inputs="p"), tmp_path, loaded)
+        return
     shallow, deep, lighter = load_data(DataTable(inputs="p"), tmp_path, loaded).inputs
     black, white = (loaded.preprocess(Image.new("L", (9, 9), value)) for value in (0, 255))
     level = (white - black)[0].mean() / 255
@@ -220,6 +243,8 @@ def test_a_detector_takes_its_size_from_the_suite_and_keeps_its_normalization(tm
     transformers = pytest.importorskip("transformers")
     backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    if version("transformers").startswith("4."):  # Its default backbone is timm's.
+        sizes |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     config = transformers.DetrConfig(
         backbone_config=backbone, d_model=16, num_queries=3, id2label={0: "ant", 1: "bee"}, **sizes
     )
