@@ -64,6 +64,33 @@ def test_attributions_equal_captums_on_the_embedding_layer(name):
             assert not own[len(expected) :].any()
 
 
+@pytest.mark.parametrize("tuned", [False, True])
+def test_token_types_that_share_the_table_keep_their_own_embeddings(tuned):
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    model, tokenizer = words.model("gpt2_lm"), tokenizer_of("gpt2", model_input_names=names)
+    given = tokenizer(TEXTS[0], return_tensors="pt")
+    point = model.transformer.wte(given.pop("input_ids"))
+    (expected,) = torch.autograd.grad(model(inputs_embeds=point, **given).logits[0, -1, 1], point)
+    found = salcheck.explain("gradient", model, TEXTS[:2], 1, tokenizer=tokenizer, tuned=tuned)
+    torch.testing.assert_close(found[:1, :3], expected, atol=2e-6, rtol=1e-3)
+
+
+def test_a_lookup_before_that_of_the_ids_is_left_alone():
+    class Prompted(words.Bag):
+        def forward(self, ids):
+            prompt = self.embedding(torch.full_like(ids, 5))
+            return self.rest(prompt, self.embedding(ids))
+
+        def rest(self, prompt, point):
+            return self.out(self.hidden(prompt * point).tanh().sum(1))
+
+    model, ids = Prompted(), torch.randint(6, 20, (3, 4))
+    point = model.embedding(ids)
+    scores = model.rest(model.embedding.weight[5], point)[:, 1]
+    (expected,) = torch.autograd.grad(scores.sum(), point)
+    torch.testing.assert_close(salcheck.explain("gradient", model, ids, 1), expected)
+
+
 def test_texts_that_go_through_the_model_in_groups_keep_their_own_maps():
     model, texts = (
         words.model("bert"),

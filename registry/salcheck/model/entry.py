@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ class Entry:
     Ids enter the module `embedding`, `transposed` or not. `padding` is the id by which the model
     knows padding, and `specials` has the ids of tokens by name. A language model is read at the
     `last_token`, and its `output_layer` is run on that one alone. The extra inputs `on_cpu` stay
-    there. A `halved` model runs under autocast to bfloat16.
+    there. A `halved` model runs under autocast to bfloat16. The embedding may also look up other
+    things, as GPT-2's does token types: `earlier_lookups` of them come before the ids.
     """
 
     argument: str | None = None
@@ -32,6 +34,7 @@ class Entry:
     output_layer: str | None = None
     on_cpu: tuple[str, ...] = ()
     halved: bool = False
+    earlier_lookups: int = 0
 
     def call(
         self,
@@ -97,8 +100,11 @@ class Entry:
 
     def _replacer(self, point: Tensor, words: Tensor | None) -> Callable[..., Tensor]:
         """No plugin can move padding or a special token. The table stays in the traced flow."""
+        lookups = count()
 
         def replaced(module: nn.Module, args: Any, own: Tensor) -> Tensor:
+            if next(lookups) != self.earlier_lookups:
+                return own
             own = own.transpose(0, 1) if self.transposed else own
             mixed = point + 0 * own if words is None else point.where(words[..., None] >= 0, own)
             return mixed.transpose(0, 1) if self.transposed else mixed

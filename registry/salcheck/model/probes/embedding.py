@@ -57,13 +57,13 @@ def examine_text(model: nn.Module, data: Data, argument: str | None) -> tuple[En
     sample = data.read(np.array([longest]))
     changed, place = _with_another_token(sample, every, tables)
     first, second = (_watched(model, entry, tables, each) for each in (sample, changed))
-    name, transposed = _entered(first, second, changed.inputs)
+    name, transposed, earlier = _entered(first, second, changed.inputs)
     _check_range(every, tables[name].num_embeddings)
     if padding is None:
         padding = tables[name].padding_idx
     known = {} if padding is None else {"padding": padding}
     entry = replace(entry, embedding=name, transposed=transposed, padding=padding)
-    entry = replace(entry, specials={**known, **entry.specials})
+    entry = replace(entry, earlier_lookups=earlier, specials={**known, **entry.specials})
     if first.output.shape[:2] != sample.inputs.shape or first.output.ndim != 3:
         return entry, data
     looks_ahead = not torch.allclose(first.output[:, :place], second.output[:, :place], 1e-4, 1e-4)
@@ -146,8 +146,8 @@ def _watched(
     return _Pass(lookups, next(real, torch.empty(0)).cpu())
 
 
-def _entered(first: _Pass, second: _Pass, ids: Tensor) -> tuple[str, bool]:
-    """The one embedding whose input follows the ids, and whether it gets them transposed."""
+def _entered(first: _Pass, second: _Pass, ids: Tensor) -> tuple[str, bool, int]:
+    """The one embedding that the ids enter, whether transposed, and after how many other calls."""
     pairs = zip(first.lookups, second.lookups, strict=False)
     following = [(name, now) for (_, then), (name, now) in pairs if not then.equal(now)]
     if len(following) > 1:
@@ -158,7 +158,8 @@ def _entered(first: _Pass, second: _Pass, ids: Tensor) -> tuple[str, bool]:
         )
     for name, given in following:
         if given.equal(ids) or given.equal(ids.T):
-            return name, not given.equal(ids)
+            calls = [each is given for table, each in second.lookups if table == name]
+            return name, not given.equal(ids), calls.index(True)
     raise SalcheckError(
         "model: no nn.Embedding gets the token ids as they are, with a row for each sample. Pass"
         " embeddings as the inputs instead, to a model that takes them."
