@@ -75,8 +75,8 @@ def test_the_first_format_still_opens():
     written = pd.read_csv(FIRST_FORMAT / "summary.csv")
     assert list(result.summary["verdict"]) == list(written["verdict"])
     cell = ["explainer", "view", "stage"]
-    means = result.pairs.groupby([*cell, "repeat"], sort=False)["value"].mean()
-    means = means.groupby(cell, sort=False).mean()
+    means = result.pairs.groupby([*cell, "repeat"], sort=False, observed=True)["value"].mean()
+    means = means.groupby(cell, sort=False, observed=True).mean()
     assert list(means) == pytest.approx(list(written["mean"]))
     assert result.pictures["image"][0].shape == (1, 12, 12)
     assert "gradient" in repr(result)

@@ -27,6 +27,7 @@ def tokenizer(decoder=False, **options):
     made = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token="[UNK]"))
     made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     options |= {"unk_token": "[UNK]", "eos_token": "[SEP]"}
+    options.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if not decoder:
         made.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         options |= {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "cls", "sep", "mask")}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -147,6 +147,27 @@ def _tokenizer(source: str, access: Mapping[str, Any]) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
+def _own_tokenizer(source: str, access: Mapping[str, Any]) -> Any:
+    """None if the model brings none. Then [model] names one, or the inputs are ids."""
+    try:
+        return _tokenizer(source, access)
+    except (ValueError, OSError):
+        return None
+    except (TypeError, AttributeError, ImportError):  # How transformers 4 meets missing files.
+        if _file(source, access, "tokenizer_config.json"):
+            raise
+        return None
+
+
+def _file(source: str, access: Mapping[str, Any], name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    found: str | None = cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, **access
+    )
+    return found
+
+
 def _require(package: str) -> None:
     if find_spec(package) is None:
         raise SalcheckError(f"this needs {package} (the extra `hub`): pip install {package}")
@@ -257,8 +278,7 @@ def _from_transformers(
             model = auto_class.from_config(config, dtype=torch.float32, **safely)
         loaded = LoadedModel(model)
         if is_text:
-            with suppress(ValueError, OSError):  # Then [model] names one, or the inputs are ids.
-                loaded.tokenizer = _tokenizer(source, access)
+            loaded.tokenizer = _own_tokenizer(source, access)
         elif _has_image_processor(source, access):
             processor = transformers.AutoImageProcessor.from_pretrained(source, **access, **safely)
             channels = getattr(config, "num_channels", 3)
@@ -297,13 +317,10 @@ def _published_head(config: Any) -> str:
 
 def _has_image_processor(source: str, access: Mapping[str, Any]) -> bool:
     """Its settings have a file of their own, or are nested in those of a whole processor."""
-    from transformers.utils import cached_file
-
-    get = partial(cached_file, source, _raise_exceptions_for_missing_entries=False, **access)
-    if get("preprocessor_config.json"):
+    if _file(source, access, "preprocessor_config.json"):
         return True
-    whole = get("processor_config.json")
-    return bool(whole) and "image_processor" in json.loads(Path(whole).read_bytes())
+    whole = _file(source, access, "processor_config.json")
+    return whole is not None and "image_processor" in json.loads(Path(whole).read_bytes())
 
 
 def under_current_names(state: dict[str, Tensor], model: Any) -> dict[str, Tensor] | None:
