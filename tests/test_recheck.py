@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 import warnings
 from functools import partial
 
@@ -118,62 +119,72 @@ def run(out, **chosen):
     )  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    KNOBS.update(dict.fromkeys(KNOB_NAMES, 0))
+    return run(tmp_path_factory.mktemp("first"))
+
+
+@pytest.fixture
+def folder(first_run, tmp_path):
+    """A folder that holds the work of a run with nothing changed."""
+    return shutil.copytree(first_run.folder, tmp_path / "saved")
+
+
 def tables(result):
     assert result.ok
     return result.pairs, result.summary, result.agreement, result.measures
 
 
 @pytest.mark.usefixtures("blank_report")
-def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(tmp_path):
+def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(first_run, folder):
     chosen, names = dict.fromkeys(ARGUMENTS, 0), [*KNOB_NAMES, *ARGUMENTS]
     random.Random(0).shuffle(names)
-    before = run(tmp_path)
+    before = first_run
     for name in names:
         (KNOBS if name in KNOBS else chosen)[name] ^= 1
-        again, fresh = run(tmp_path, **chosen), run(None, **chosen)
+        again, fresh = run(folder, **chosen), run(None, **chosen)
         for found, expected in zip(tables(again), tables(fresh), strict=True):
             pd.testing.assert_frame_equal(found, expected, atol=1e-6, obj=f"after {name}")
         assert digest(list(again.pictures["image"])) == digest(list(fresh.pictures["image"]))
         if name in KNOBS and (name != "noise" or not chosen["explainers"]):
             assert not all(map(pd.DataFrame.equals, tables(before), tables(fresh))), name
         before = fresh
-    assert run(tmp_path, **chosen).run["reused"]["share"] == 1
+    assert run(folder, **chosen).run["reused"]["share"] == 1
 
 
-def test_a_run_says_what_it_reused_and_what_changed(tmp_path):
-    assert "No saved work was reused." in repr(run(tmp_path))
-    assert "all values and 2 retrained models." in repr(run(tmp_path))
+def test_a_run_says_what_it_reused_and_what_changed(first_run, folder):
+    assert "No saved work was reused." in repr(first_run)
+    assert "all values and 2 retrained models." in repr(run(folder))
     KNOBS["noise"] = 1
-    assert "Changed since it was saved: noisy." in " ".join(repr(run(tmp_path)).split())
-    reused = salcheck.load(tmp_path).run["reused"]
+    assert "Changed since it was saved: noisy." in " ".join(repr(run(folder)).split())
+    reused = salcheck.load(folder).run["reused"]
     assert 0.5 < reused["share"] < 0.8 and reused["changed"] == ["noisy"]
-    assert "saved: noisy" in (tmp_path / "report.html").read_text()
+    assert "saved: noisy" in (folder / "report.html").read_text()
 
 
 @pytest.mark.usefixtures("blank_report")
-def test_work_that_was_out_of_the_suite_is_kept_and_checked_when_it_is_back(tmp_path):
-    run(tmp_path)
-    run(tmp_path, explainers=1)
-    assert run(tmp_path).run["reused"]["share"] == 1
+def test_work_that_was_out_of_the_suite_is_kept_and_checked_when_it_is_back(folder):
+    run(folder, explainers=1)
+    assert run(folder).run["reused"]["share"] == 1
     KNOBS["noise"] = 1
-    run(tmp_path, explainers=1)
-    zoo.assert_same_pairs(run(tmp_path), run(None))
+    run(folder, explainers=1)
+    zoo.assert_same_pairs(run(folder), run(None))
 
 
 @pytest.mark.usefixtures("blank_report")
-def test_without_the_record_of_its_check_nothing_is_reused(tmp_path):
-    run(tmp_path)
-    next(tmp_path.rglob("recheck-*")).unlink()
+def test_without_the_record_of_its_check_nothing_is_reused(folder):
+    next(folder.rglob("recheck-*")).unlink()
     KNOBS["explainer"] = 1
-    zoo.assert_same_pairs(run(tmp_path), run(None))
+    zoo.assert_same_pairs(run(folder), run(None))
 
 
-def test_a_plugin_that_fails_for_once_keeps_its_saved_work(tmp_path):
-    run(tmp_path)
+@pytest.mark.usefixtures("blank_report")
+def test_a_plugin_that_fails_for_once_keeps_its_saved_work(folder):
     del KNOBS["noise"]
-    assert not run(tmp_path).ok
+    assert not run(folder).ok
     KNOBS["noise"] = 0
-    assert run(tmp_path).run["reused"]["share"] == 1
+    assert run(folder).run["reused"]["share"] == 1
 
 
 @pytest.mark.usefixtures("blank_report")
@@ -195,6 +206,7 @@ def test_another_batch_size_reuses_even_what_draws_from_the_global_generators(tm
     assert zoo.run(batch_size=7, **settings).run["reused"]["share"] == 1
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_overwrite_starts_afresh_even_when_the_run_before_was_not_finished(tmp_path):
     zoo.run(out=tmp_path)
     (tmp_path / "run.json").unlink()
@@ -247,6 +259,7 @@ def test_a_short_training_does_not_blow_up_rounding():
     assert behaves_alike(*found)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_a_slow_explainer_is_saved_after_each_variant(tmp_path, monkeypatch):
     monkeypatch.setattr("salcheck.engine.worker.SECONDS_A_RECORD", 0)
     monkeypatch.setattr("salcheck.engine.store.SECONDS_BETWEEN_SAVES", -1)
