@@ -10,6 +10,7 @@ import warnings
 from dataclasses import replace
 from traceback import print_exc
 
+import ranking
 import scaling
 from passes import passes_of, plain_seconds
 from salcheck.registry.catalogue import catalogue
@@ -18,8 +19,10 @@ from trials import Trial, command_seconds
 
 KINDS = {f"{kind}s": kind for kind in ("explainer", "measure", "task", "metric", "randomization")}
 BY_DEFAULT = ["start", "explainers", "measures", "tasks", "rank", "scaling"]
+OTHER_PARTS = {"scaling": scaling.scaling, "saving": scaling.saving, "workers": scaling.workers}
+OTHER_PARTS["rank-defaults"] = ranking.defaults
 ON_REQUEST = ["metrics", "randomizations", "rank-defaults", "saving", "workers"]
-# These take many passes each, in Captum's loop or a like one, and run only when they are named.
+# These spend their time in the gradient's passes, and run only when they are named.
 LEFT_OUT = {"deeplift", "expected_gradients", "integrated_gradients", "occlusion", "smoothgrad"}
 LEFT_OUT |= {"vargrad", "captum", "guided_backprop", "guided_gradcam", "input_x_gradient"}
 USUAL = ["digits", "text-24", "vit", "table-5000", "text-512", "segments-512", "video"]
@@ -33,6 +36,8 @@ OPTIONS = {"captum": {"method": "Saliency"}, "pytorch_grad_cam": {"method": "Gra
 SAMPLING, SAMPLES = ("rise", "lime", "kernel_shap"), 128
 FEW = ["gradient", "input_x_gradient", "gradcam"]
 FEWEST_TO_RANK = 6
+# On text-512 and segments-512 a ranking takes minutes, so they must be named.
+TO_RANK = ["digits", "text-24", "table-5000", "video"]
 
 
 class Table:
@@ -45,12 +50,13 @@ class Table:
         print(f"\n| {title} |", " | ".join(columns), "| command |")
         print("|---" * (len(columns) + 2) + "|")
 
-    def row(self, name, trials, passes=lambda trial, result: None):
+    def row(self, name, trials, passes=lambda trial, result: None, by_command=True):
         """A trial is None where the row has nothing to run."""
         cells, commands = [], []
         for trial in trials:
             cells.append(self._tried(self._cell, name, trial, passes) if trial else "")
-            is_wanted = self.commands == "all" or (self.commands == "first" and not commands)
+            is_first = by_command and not commands
+            is_wanted = self.commands == "all" or (self.commands == "first" and is_first)
             if is_wanted and cells[-1] not in ("", "-", "failed"):
                 commands.append(self._tried(self._command, name, trial))
         print(f"| {name} |", " | ".join(cells), "|", ", ".join(commands), "|", flush=True)
@@ -124,11 +130,12 @@ def plugins(table, kind, names, shapes):
         table.row(name, trials, passes)
 
 
-def rank(table, settings, shapes):
-    counts = [max(SHAPES[shape].count, FEWEST_TO_RANK) for shape in shapes]
-    trials = [Trial(shape, settings, "rank", n) for shape, n in zip(shapes, counts, strict=True)]
-    table.head("rank", [f"{trial.shape}, {trial.count} samples" for trial in trials])
-    table.row(", ".join(settings.get("explainers", ["all explainers"])), trials)
+def rank(table, shapes):
+    table.head(f"rank of {', '.join(FEW)}", ["Python"])
+    for shape in shapes or TO_RANK:
+        count = max(SHAPES[shape].count, FEWEST_TO_RANK)
+        trial = Trial(shape, {"explainers": FEW}, "rank", count)
+        table.row(f"{shape}, {count} samples", [trial], by_command=shape in (shapes or TO_RANK)[:1])
 
 
 def start():
@@ -149,11 +156,9 @@ def main(names, shapes, commands):
         if chosen:
             plugins(table, kind, chosen, shapes)
     if "rank" in names:
-        rank(table, {"explainers": FEW}, shapes or [each for each in USUAL if each != "vit"])
-    if "rank-defaults" in names:
-        rank(table, {}, shapes or ["table-200", "digits"])
-    for part in (scaling.scaling, scaling.saving, scaling.workers):
-        if part.__name__ in names:
+        rank(table, shapes)
+    for name, part in OTHER_PARTS.items():
+        if name in names:
             print()
             part()
     return table.end()
