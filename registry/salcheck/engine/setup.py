@@ -160,9 +160,9 @@ class Setup:
         if task.has("region"):
             samples = replace(samples, region=task.parts.region(samples.targets, self.map_shape))
         if self.data.text is not None:
-            samples = self._with_words(samples, self.data.text, self.indices[rows])
+            samples = self._with_words(samples, self.data.text, rows)
         elif samples.valid is None:
-            samples = replace(samples, valid=self._valid(samples))
+            samples = replace(samples, valid=self._valid(samples, rows))
         if samples.valid is not None and not (filled := samples.valid.flatten(1).any(1)).all():
             empty = samples.indices[int(filled.int().argmin())]
             raise SalcheckError(f"valid: sample {empty} has no position.")
@@ -170,17 +170,17 @@ class Setup:
         maps = {label: self.data.aligned(each.read(rows), indices) for label, each in given}
         return replace(samples, start=int(rows[0]), maps=maps).to(CPU, runner.anatomy.dtype)
 
-    def _valid(self, samples: Samples) -> Tensor | None:
-        return self._fitting(partial(self.runner.anatomy.ignored.valid, samples))
+    def _valid(self, samples: Samples, rows: Indices) -> Tensor | None:
+        return self._fitting(partial(self.runner.anatomy.ignored.valid, samples, rows.tolist()))
 
-    def _with_words(self, samples: Samples, text: Text, indices: Indices) -> Samples:
+    def _with_words(self, samples: Samples, text: Text, rows: Indices) -> Samples:
         """A word counts at its first token. Unless `words` is set, each token is one."""
-        ids, entry = samples.extras[TOKENS], self.runner.head.entry
+        ids, entry, indices = samples.extras[TOKENS], self.runner.head.entry, self.indices[rows]
         words = self.data.aligned(text.words[indices], indices).to(ids.device)
         counts = (words >= 0) & entry.real(ids, samples.extras.get(REAL))
         valid = samples.valid
         if valid is None and text.real is None:
-            valid = self._valid(samples)
+            valid = self._valid(samples, rows)
         counts &= True if valid is None else valid
         words = (words if self.experiment.settings.words else counts.cumsum(1)).where(counts, -1)
         begins = counts & (first_tokens(words) == torch.arange(ids.shape[1], device=ids.device))

@@ -21,6 +21,7 @@ from salcheck.model.rows import is_out_of_memory
 MOST_ROUNDS = 32
 # The size of a change, in standard deviations of the sample.
 LOUDNESS = 10
+KEPT_VALUES = 256 << 20
 
 
 class Ignored:
@@ -46,6 +47,7 @@ class Ignored:
         has_places = task.has("region") or (task.has("targets") and not task.has("scores"))
         self._differ_by_sample = self._masks_itself or bool(seen.samples.extras) or has_places
         self._always: Tensor | None = None
+        self._known: dict[int, Tensor | None] = {}
         if not self._differ_by_sample and (cut or self._has_flat_positions(seen.gradient)):
             # What a sample switches off, as by a factor of 0, is not ignored in all of them.
             first = seen.samples[:1]
@@ -54,10 +56,24 @@ class Ignored:
                 nearby = first.inputs.where(self._categories, nearby)
             self._always = self._search(first.at(nearby))
 
-    def valid(self, samples: Samples) -> Tensor | None:
-        """The positions that count, shaped like the maps. None if all do."""
-        ignored = self._search(samples) if self._differ_by_sample else self._always
+    def valid(self, samples: Samples, rows: list[int]) -> Tensor | None:
+        """The positions that count, shaped like the maps. None if all do. `rows` are the run's."""
+        ignored = self._remembered(samples, rows) if self._differ_by_sample else self._always
         return None if ignored is None else ~ignored.expand(len(samples), *ignored.shape[1:])
+
+    def _remembered(self, samples: Samples, rows: list[int]) -> Tensor | None:
+        """A search takes several passes, and a run reads its rows more than once."""
+        found = {row: self._known[row] for row in rows if row in self._known}
+        if new := [place for place, row in enumerate(rows) if row not in found]:
+            ignored = self._search(samples[new])
+            for place, own in zip(new, [None] * len(new) if ignored is None else ignored, strict=True):
+                found[rows[place]] = own = own if own is not None and own.any() else None
+                if len(self._known) * samples.inputs[0].numel() < KEPT_VALUES:
+                    self._known[rows[place]] = own
+        if (some := next((own for own in found.values() if own is not None), None)) is None:
+            return None
+        nothing = torch.zeros_like(some)
+        return torch.stack([nothing if (own := found[row]) is None else own for row in rows])
 
     def _has_flat_positions(self, gradient: Tensor | None) -> bool:
         return gradient is not None and bool(self._everywhere(gradient[:1] == 0).any())
