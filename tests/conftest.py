@@ -10,6 +10,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# MONAI 1.6, a reference in two tests, still uses this decorator, which torch has dropped.
+vars(torch.jit).setdefault("interface", lambda kind: kind)
+
 # Tests run side by side, and threads that outnumber the cores only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -201,7 +201,7 @@ def test_importing_and_asking_for_help_load_nothing_heavy():
     ("arguments", "cause"),
     [
         (["~no-such-user/suite.toml"], "home folder"),
-        (["x" * 300], "cannot read"),
+        (["x" * 300], "there is no suite file"),
         (["project/suite.toml", "--out", "~no-such-user/out"], "home folder"),
         (["project/suite.toml", "--out", "project/net.py"], "cannot be made a folder"),
         (["project/suite.toml", "--out", "x" * 300], "cannot be made a folder"),

@@ -255,7 +255,7 @@ def randomize(
     training: Training | None = None,
     extra_inputs: Mapping[str, Any] | None = None,
     **settings: Any,
-) -> "Stages":
+) -> Stages:
     """(stage, model) pairs: the very models that `run` scores in that repeat."""
     with insulated():
         plugin = Resolver().one("randomization", randomization)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from salcheck.engine.batch import Batch
     from salcheck.engine.control_batch import ControlBatch
 
-F = TypeVar("F")
 Direction = bool | Callable[[dict[str, Any]], bool]
 
 KINDS = ("explainer", "control", "randomization", "metric", "measure", "task", "suite")
@@ -130,7 +129,7 @@ def traits_of(plugin: Any) -> Traits:
     return declared or Traits()
 
 
-def _declare(traits: Traits) -> Callable[[F], F]:
+def _declare[F](traits: Traits) -> Callable[[F], F]:
     def mark(plugin: F) -> F:
         plugin._salcheck_traits = traits  # type: ignore[attr-defined]
         return plugin
@@ -138,7 +137,7 @@ def _declare(traits: Traits) -> Callable[[F], F]:
     return mark
 
 
-def explainer(
+def explainer[F](
     *,
     signed: bool = True,
     rows_cycle: bool = False,
@@ -159,7 +158,7 @@ def explainer(
     )
 
 
-def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:
+def metric[F](*, distance: bool = False, neighbours: bool = False) -> Callable[[F], F]:
     """Declare a metric. For a distance, smaller means more alike.
 
     One that compares neighbouring positions is skipped where their order means nothing.
@@ -167,12 +166,12 @@ def metric(*, distance: bool = False, neighbours: bool = False) -> Callable[[F],
     return _declare(Traits(distance=distance, neighbours=neighbours))
 
 
-def randomization(*, repeats: int | None = None) -> Callable[[F], F]:
+def randomization[F](*, repeats: int | None = None) -> Callable[[F], F]:
     """Declare a randomization whose default number of repeats is not the suite's."""
     return _declare(Traits(repeats=repeats))
 
 
-def measure(
+def measure[F](
     *, lower_is_better: Direction = False, costly: bool = False, needs_sign: bool = False
 ) -> Callable[[F], F]:
     """Declare a measure, and which way is good. That may be a function of the dict of options.
@@ -183,7 +182,7 @@ def measure(
     return _declare(Traits(lower_is_better=lower_is_better, costly=costly, needs_sign=needs_sign))
 
 
-def task(
+def task[F](
     *,
     target: str = "",
     keys: Sequence[str] = (),

@@ -85,7 +85,7 @@ class Experiment:
         targets: Any = None,
         resolver: Resolver | None = None,
         **given: Any,
-    ) -> "Experiment":
+    ) -> Experiment:
         """`given` are the settings and the task."""
         spec, resolver = given.pop("task", None), resolver or Resolver()
         task = None if spec is None else resolver.one("task", spec)

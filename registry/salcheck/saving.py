@@ -24,6 +24,6 @@ def read_record(path: Path) -> dict[str, Any]:
     """A JSON object. It is empty if the file is missing, damaged or something else."""
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return record if isinstance(record, dict) else {}

@@ -1,13 +1,11 @@
 """Strict tables of settings, and their errors in plain words."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from salcheck.errors import SalcheckError, suggest
-
-T = TypeVar("T", bound=BaseModel)
 
 
 class Table(BaseModel):
@@ -37,7 +35,7 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def validate(table: type[T], given: Any, where: str = "", context: Any = None) -> T:
+def validate[T: BaseModel](table: type[T], given: Any, where: str = "", context: Any = None) -> T:
     """Check `given` against a table, or raise one error that names the first fault."""
     try:
         return table.model_validate(given, context=context)

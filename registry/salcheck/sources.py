@@ -128,7 +128,7 @@ def _parsed(source: bytes) -> tuple[str, list[tuple[int, str]]]:
     """The code in a standard layout, and each name it imports with its number of leading dots."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # A file that is imported on a path that is never taken.
+    except SyntaxError, ValueError:  # A file that is imported on a path that is never taken.
         return checksum(source), []
     imports: list[tuple[int, str]] = []
     for node in ast.walk(tree):

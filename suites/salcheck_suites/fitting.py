@@ -1,16 +1,14 @@
 """The training loop of the ready suites' small models."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def fitted(make: Callable[[], M], data: dict[str, Any], epochs: int, seed: int) -> M:
+def fitted[M: nn.Module](make: Callable[[], M], data: dict[str, Any], epochs: int, seed: int) -> M:
     """A new model after training on the `train` split. The seed decides everything."""
     train = (data["metadata"]["split"] == "train").to_numpy()
     images, labels = torch.tensor(data["inputs"][train]), torch.tensor(data["labels"][train])

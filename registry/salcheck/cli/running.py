@@ -75,7 +75,7 @@ def _suite_file(
     changes: dict[str, Any],
     workers: int | None,
     scheduler: str | None,
-) -> "SuiteFile":
+) -> SuiteFile:
     if workers and scheduler:
         raise SalcheckError("give --workers or --scheduler, not both.")
     with _never_collected():
@@ -84,7 +84,7 @@ def _suite_file(
     return SuiteFile.find(suite, out, **changes)
 
 
-def _preview(file: "SuiteFile") -> None:
+def _preview(file: SuiteFile) -> None:
     from salcheck import pipeline
     from salcheck.report import preview, text
 
@@ -98,7 +98,7 @@ def _preview(file: "SuiteFile") -> None:
 
 
 def _carry_out(
-    file: "SuiteFile", workers: int | None, scheduler: str | None, ending: str, **arguments: Any
+    file: SuiteFile, workers: int | None, scheduler: str | None, ending: str, **arguments: Any
 ) -> None:
     """`ending` goes after the suite's name in that of the default folder."""
     from salcheck import api

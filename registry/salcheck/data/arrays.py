@@ -91,7 +91,7 @@ class RowReader:
             return _rows_of(self._kept, indices)
         return self._fetch(indices)[0]
 
-    def for_user(self) -> "Tensor | RowReader":
+    def for_user(self) -> Tensor | RowReader:
         """The rows for a user's own code: one tensor, or a dataset if they are too many."""
         if self._kept is not None:
             return self._kept.clone()

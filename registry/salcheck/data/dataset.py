@@ -46,7 +46,7 @@ class Data:
         masks: Any = None,
         extra_inputs: Any = None,
         valid: Any = None,
-    ) -> "Data":
+    ) -> Data:
         samples = inputs if isinstance(inputs, RowReader) else RowReader(inputs)
         count = len(samples)
 
@@ -84,7 +84,7 @@ class Data:
             return values
         return rolled(values, self.text.shifts[indices] * (1 if back else -1))
 
-    def like(self, inputs: Any, labels: Any, groups: Any, extra_inputs: Any) -> "Data":
+    def like(self, inputs: Any, labels: Any, groups: Any, extra_inputs: Any) -> Data:
         """Other samples for the same model."""
         if self.text is None:
             return Data.of(inputs, labels, groups, None, extra_inputs)
@@ -93,7 +93,7 @@ class Data:
             return other
         return other.padded_on_the_right(self.text.padding)
 
-    def padded_on_the_right(self, padding: int | None) -> "Data":
+    def padded_on_the_right(self, padding: int | None) -> Data:
         """Where no mask tells the padding, the id `padding` does."""
         assert self.text is not None
         real = self.text.real

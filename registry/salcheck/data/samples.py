@@ -33,16 +33,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, rows: slice | list[int]) -> "Samples":
+    def __getitem__(self, rows: slice | list[int]) -> Samples:
         first = rows.indices(len(self))[0] if isinstance(rows, slice) else rows[0]
         return replace(self._changed(lambda values: values[rows]), start=self.start + first)
 
-    def split(self, size: int) -> list["Samples"]:
+    def split(self, size: int) -> list[Samples]:
         if len(self) <= size:
             return [self]
         return [self[start : start + size] for start in range(0, len(self), size)]
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Samples":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Samples:
         placed = self._changed(lambda t: t.to(device, dtype if t.is_floating_point() else None))
         return replace(placed, indices=self.indices, ids=self.ids, maps=self.maps)
 
@@ -53,7 +53,7 @@ class Samples:
         alike = (rows.equal(rows[:1].expand_as(rows)) for rows in tree_leaves(targets))
         return not self.extras and all(alike)
 
-    def at(self, inputs: Tensor) -> "Samples":
+    def at(self, inputs: Tensor) -> Samples:
         """With other inputs, whose rows cycle through the samples."""
         if len(inputs) == len(self):
             return replace(self, inputs=inputs)
@@ -68,7 +68,7 @@ class Samples:
         bare = Samples(self.indices, self.indices, self.ids, self.extras, targets=self.targets)
         return replace(bare._changed(lambda values: values[rows]), inputs=inputs)
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Samples":
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> Samples:
         def changed(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return change(value)

@@ -34,7 +34,7 @@ class Substitutes:
             )
 
     @classmethod
-    def of_texts(cls, donors: Iterable[Samples]) -> "Substitutes":
+    def of_texts(cls, donors: Iterable[Samples]) -> Substitutes:
         parts = [(d.extras[TOKENS], d.extras[WORDS] >= 0, d.indices) for d in donors]
         ids, counts, indices = map(torch.cat, zip(*parts, strict=True))
         own = [row[kept] for row, kept in zip(ids, counts, strict=True)]
@@ -42,7 +42,7 @@ class Substitutes:
         return cls(torch.cat(own), torch.stack(filled), indices)
 
     @classmethod
-    def of(cls, blocks: Iterable[Samples], donors: Indices, axis: int | None) -> "Substitutes":
+    def of(cls, blocks: Iterable[Samples], donors: Indices, axis: int | None) -> Substitutes:
         """`blocks` hold all samples, with their valid positions. `axis` is that of the channels."""
         total: Any = 0
         weight: Any = 0

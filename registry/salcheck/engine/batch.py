@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from salcheck.model.places.grids import stretched
 from salcheck.model.runner import Pass, Runner
 from salcheck.registry.plugin import Plugin
 from salcheck.seeding import seeded
-
-T = TypeVar("T")
 
 
 class Batch(ControlBatch):
@@ -199,7 +197,7 @@ class Batch(ControlBatch):
         """The attributions of another explainer, named in an option of type `InnerExplainer`."""
         return _call(explainer, self)
 
-    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def shared[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, run once for all the explainers that ask with this key."""
         if key not in self._cache.shared:
             known, before = len(self._call.grids), self._call.meter.cost

@@ -16,7 +16,7 @@ from salcheck.errors import SalcheckError
 LARGEST_INLINE_BYTES = 1 << 20
 
 
-def carrier_for(executor: Executor) -> "PoolCarrier | DaskCarrier":
+def carrier_for(executor: Executor) -> PoolCarrier | DaskCarrier:
     if not hasattr(executor, "submit"):
         raise SalcheckError(f"executor: expected a concurrent.futures executor, not {executor!r}.")
     is_dask = hasattr(getattr(executor, "_client", None), "scatter")
@@ -86,7 +86,7 @@ class DaskCarrier:
             is_small = len(call.content) <= LARGEST_INLINE_BYTES
             contents = [call.content if is_small else self._on_cluster(call, place)]
             contents += [self._on_cluster(p, place) if p in enclosed else None for p in others]
-        except (OSError, KeyError):  # The worker has just gone.
+        except OSError, KeyError:  # The worker has just gone.
             lost = Future[Outcome]()
             lost.cancel()
             lost.set_running_or_notify_cancel()

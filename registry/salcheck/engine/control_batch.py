@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from salcheck.engine.caches import CallState, ChunkContext, PassCache
 from salcheck.errors import NotApplicable
 from salcheck.model.copies import TRAINED
 from salcheck.seeding import derive, keyed_uniform
-
-T = TypeVar("T")
 
 KEPT_NOISE_BYTES = 256 << 20
 
@@ -137,7 +135,7 @@ class ControlBatch:
         )
         return found if part is None else part.boxed(found, self.channel_axis)
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, run once for these samples. Every plugin that asks gets the same object.
 
         It serves every map and every randomized model, so it must not depend on them.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any
 
 from salcheck.engine.carriers import carrier_for
 from salcheck.engine.remote import Outcome, Parcel, WorkersFailed, forget, new_run
@@ -16,8 +16,6 @@ from salcheck.errors import describe
 
 SECONDS_BETWEEN_HEAD_COUNTS = 3.0
 MOST_LOSSES = 4
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -109,7 +107,7 @@ class Dispatcher:
             )
 
 
-def _or_lost(function: Callable[..., T], *arguments: Any) -> T:
+def _or_lost[T](function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
     except (Exception, SystemExit) as error:

@@ -38,7 +38,7 @@ class Guard:
             raise Dropped
         try:
             yield
-        except (Dropped, Starved):
+        except Dropped, Starved:
             raise
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):

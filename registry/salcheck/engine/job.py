@@ -82,7 +82,7 @@ class Job:
         tables = self.explainers, self.controls, self.metrics, self.measures, self.imported
         return next(table[key] for table in tables if key in table)
 
-    def without(self, keys: frozenset[str]) -> "Job":
+    def without(self, keys: frozenset[str]) -> Job:
         kept: dict[str, Any] = {
             role: {key: plugin for key, plugin in getattr(self, role).items() if key not in keys}
             for role in ROLES

@@ -41,7 +41,7 @@ class KeptMaps:
                 with safe_open(path, "pt") as file:
                     keys, start, stop = json.loads(file.metadata()["holds"])
                     found = MapFile(start, stop, tuple(file.keys()), path.name)
-            except (SafetensorError, ValueError, LookupError, TypeError):
+            except SafetensorError, ValueError, LookupError, TypeError:
                 _discard(path)
                 continue
             if any(map(stale, keys)):
@@ -74,7 +74,7 @@ class KeptMaps:
                 f' {free / 1e9:,.1f} GB free. Keep only the "trained" ones, or use fewer samples.'
             )
 
-    def for_unit(self, job: Job, work: list[Comparison], start: int, stop: int) -> "UnitMaps":
+    def for_unit(self, job: Job, work: list[Comparison], start: int, stop: int) -> UnitMaps:
         """A subject's maps, if all that the unit needs were made from just this chunk.
 
         Maps from another chunk were seeded otherwise, and must not be compared with these. And

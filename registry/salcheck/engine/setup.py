@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -28,8 +27,6 @@ from salcheck.model.variants import VariantMaker
 from salcheck.seeding import borrowed
 from salcheck.training.quality import Quality, check_labels, quality
 from salcheck.values import Picture
-
-T = TypeVar("T")
 
 MOST_CHUNK_ROWS = 1024
 QUALITY_SAMPLES = 256
@@ -132,7 +129,7 @@ class Setup:
     def samples(self, start: int, stop: int) -> Samples:
         return self.at_rows(np.arange(start, min(stop, len(self.indices))))
 
-    def by_chunk(self, call: Callable[[Samples, ChunkContext], T]) -> list[T]:
+    def by_chunk[T](self, call: Callable[[Samples, ChunkContext], T]) -> list[T]:
         """What `call` makes of all rows, which it gets on the model's device."""
         runner, found, start = self.runner, list[T](), 0
 

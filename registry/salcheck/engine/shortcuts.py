@@ -21,7 +21,7 @@ class Shortcuts:
     failure: str = ""
 
     @classmethod
-    def plant(cls, setup: Setup, workshop: Workshop) -> "Shortcuts":
+    def plant(cls, setup: Setup, workshop: Workshop) -> Shortcuts:
         rows, seed = len(setup.indices), setup.experiment.settings.seed
         planter = Planter(workshop, setup.at_rows, rows, setup.chunk_rows, seed)
         with suppress(NotApplicable):  # It comes again below, for the repeat that it is about.

@@ -25,7 +25,7 @@ class Column:
     one_hot: NDArray[Any] | None = None
     """The rows as written, where `values` holds the places of their ones."""
 
-    def at(self, rows: Indices) -> "Column":
+    def at(self, rows: Indices) -> Column:
         arrays = {key: getattr(self, key) for key in ("values", "sheet_rows", "one_hot")}
         return replace(self, **{key: a[rows] for key, a in arrays.items() if a is not None})
 

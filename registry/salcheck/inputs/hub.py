@@ -49,7 +49,7 @@ class Preprocess:
     transform: Preprocessing
     channels: int
 
-    def __call__(self, picture: "Image | Tensor") -> Tensor:
+    def __call__(self, picture: Image | Tensor) -> Tensor:
         if not isinstance(picture, Tensor):
             return self.transform(picture.convert("L" if self.channels == 1 else "RGB"))
         if not self._keeps_depth:
@@ -65,7 +65,7 @@ class Preprocess:
         greys = (torch.full((self.channels, 32, 32), level / 255) for level in (100.1, 100.3))
         try:
             return not torch.equal(*map(self.transform, greys))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return False
 
 
@@ -151,9 +151,9 @@ def _own_tokenizer(source: str, access: Mapping[str, Any]) -> Any:
     """None if the model brings none. Then [model] names one, or the inputs are ids."""
     try:
         return _tokenizer(source, access)
-    except (ValueError, OSError):
+    except ValueError, OSError:
         return None
-    except (TypeError, AttributeError, ImportError):  # How transformers 4 meets missing files.
+    except TypeError, AttributeError, ImportError:  # How transformers 4 meets missing files.
         if _file(source, access, "tokenizer_config.json"):
             raise
         return None
@@ -338,7 +338,7 @@ def under_current_names(state: dict[str, Tensor], model: Any) -> dict[str, Tenso
     return None if any(report.values()) else dict(renamed.state_dict())
 
 
-def _pixel_values(processor: Any, steps: dict[str, bool], picture: "Image | Tensor") -> Tensor:
+def _pixel_values(processor: Any, steps: dict[str, bool], picture: Image | Tensor) -> Tensor:
     layout = {"input_data_format": "channels_first"} if isinstance(picture, Tensor) else {}
     levels = picture * 255 if isinstance(picture, Tensor) else picture
     pixels: Tensor = processor(levels, return_tensors="pt", **layout, **steps)["pixel_values"][0]

@@ -43,7 +43,7 @@ def decimal_mark(sheet: Sheet, column: str) -> str | None:
     return _proven_mark(cells) or _usual_mark(_cells(sheet, sheet.columns)[1], sheet)
 
 
-def _cells(sheet: Sheet, columns: list[str]) -> "tuple[NDArray[np.float64], Series]":
+def _cells(sheet: Sheet, columns: list[str]) -> tuple[NDArray[np.float64], Series]:
     """What is stored as a number, and so has no mark to misread; and the text of other cells."""
     import pandas as pd
 
@@ -60,12 +60,12 @@ def _grouped(thousands: str, decimal: str) -> str:
     return rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
 
 
-def _numbers_with(mark: str, cells: "Series") -> "Series":
+def _numbers_with(mark: str, cells: Series) -> Series:
     numbers = cells[cells.str.fullmatch(r"[-+]?[\d.,' ]*\d(?:e[-+]?\d+)?")]
     return numbers[numbers.str.contains(mark, regex=False)]
 
 
-def _proven_mark(cells: "Series") -> str | None:
+def _proven_mark(cells: Series) -> str | None:
     """The mark that some cell proves, as 1,5 does and 1,234 does not."""
     proofs = {
         mark: (~_numbers_with(mark, cells).str.fullmatch(_grouped(mark, other))).sum()
@@ -74,7 +74,7 @@ def _proven_mark(cells: "Series") -> str | None:
     return max(proofs, key=lambda mark: proofs[mark]) if any(proofs.values()) else None
 
 
-def _usual_mark(cells: "Series", sheet: Sheet) -> str:
+def _usual_mark(cells: Series, sheet: Sheet) -> str:
     """Where semicolons part the cells, the comma is the custom; elsewhere the point is."""
     usual, unusual = (",", ".") if sheet.separator == ";" else (".", ",")
     if len(doubtful := _numbers_with(unusual, cells)):

@@ -54,7 +54,7 @@ class BlankRuns:
                     output = model(**{self.explained: blank}, **extra)
                 else:
                     output = model(blank, **extra)
-        except (Exception, SystemExit):
+        except Exception, SystemExit:
             return None
         finally:
             for module, training in modes.items():

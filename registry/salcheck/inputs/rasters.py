@@ -37,12 +37,12 @@ class Raster:
         """Without alpha."""
         return self.shape[0] - self.has_alpha
 
-    def arranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> "Raster":
+    def arranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> Raster:
         """After a change of axes."""
         shape = move(np.broadcast_to(0, self.shape)).shape
         return replace(self, shape=shape, read=lambda: move(self.read()))
 
-    def upright(self, orientation: int | None) -> "Raster":
+    def upright(self, orientation: int | None) -> Raster:
         """Turned and mirrored as the EXIF orientation asks."""
         down = -1 if orientation in (3, 4, 6, 7) else 1
         across = -1 if orientation in (2, 3, 7, 8) else 1
@@ -96,7 +96,7 @@ def _full_series(tiff: Any) -> list[Any]:
     return [s for s in tiff.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
 
 
-def deep_raster(picture: "Image", path: Path) -> Raster | None:
+def deep_raster(picture: Image, path: Path) -> Raster | None:
     """The full depth of a file that Pillow opened with 8 bits a band. None if it has no more."""
     if picture.mode.startswith(("I", "F")) or not _has_more_than_8_bits(picture, path):
         return None
@@ -113,7 +113,7 @@ def deep_raster(picture: "Image", path: Path) -> Raster | None:
     return raster.upright(orientation_of(picture))
 
 
-def orientation_of(picture: "Image") -> int | None:
+def orientation_of(picture: Image) -> int | None:
     """From the header alone."""
     return picture.getexif().get(ORIENTATION) if "exif" in picture.info else None
 

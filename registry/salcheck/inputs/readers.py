@@ -60,7 +60,7 @@ class ArrayPictures:
 
     array: ArrayReader
 
-    def __getitem__(self, row: int) -> "Image":
+    def __getitem__(self, row: int) -> Image:
         from PIL import Image
 
         pixels = np.moveaxis(self.array.stored(np.array([row]))[0], 0, -1)

@@ -34,7 +34,7 @@ OTHER_ENCODING = (
 class Sheet:
     """A table and its origin. The frame's index holds line numbers, for messages."""
 
-    frame: "DataFrame"
+    frame: DataFrame
     origin: str
     separator: str | None = None
     """Only for text files. In other tables, a number is stored as a number."""
@@ -242,5 +242,5 @@ def with_distinct_names(sheet: Sheet) -> Sheet:
     return sheet
 
 
-def _tidy(cells: "Series") -> "Series":
+def _tidy(cells: Series) -> Series:
     return cells.astype("string").fillna("").str.normalize("NFC").str.strip()

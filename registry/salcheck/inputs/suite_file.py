@@ -76,7 +76,7 @@ class SuiteFile:
     out: Path | None
 
     @classmethod
-    def find(cls, path_or_name: str | Path, out: Any = None, **changes: Any) -> "SuiteFile":
+    def find(cls, path_or_name: str | Path, out: Any = None, **changes: Any) -> SuiteFile:
         """Read a file or a ready suite. `changes` that are not None replace its keys."""
         path = _locate(path_or_name)
         changes = {key: value for key, value in changes.items() if value is not None}

@@ -66,7 +66,7 @@ def _spans(cell: Any, place: str) -> list[list[int]]:
         spans = [list(span) for span in ([] if cell is None or cell is np.nan else cell)]
         if all(int(start) == start and 0 <= start < stop for start, stop in spans):
             return spans
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         pass
     raise SalcheckError(
         f"{place} has {cell!r:.60}. Expected spans of characters, each from its start to before"

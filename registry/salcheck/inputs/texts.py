@@ -1,6 +1,5 @@
 """Strings, pairs of strings and token ids as data."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from salcheck.data.columns import check_length
 from salcheck.data.dataset import Data
 from salcheck.data.text import Text
 from salcheck.errors import SalcheckError, user_code
+from salcheck.signatures import parameters_of
 
 _SPECIALS = {"mask": "mask_token_id", "unknown": "unk_token_id", "padding": "pad_token_id"}
 # Tokenizers that know no limit give a huge number.
@@ -162,7 +162,7 @@ def _padded(
 
 def _takes(model: nn.Module, tokenizer: Any, name: str) -> bool:
     """Hugging Face's models accept any keyword, even those that they do not use."""
-    own = inspect.signature(model.forward).parameters
+    own = parameters_of(model.forward)
     is_open = any(each.kind is each.VAR_KEYWORD for each in own.values())
     is_usual = name in tokenizer.model_input_names and "attention_mask" not in own
     return name == "input_ids" or name in own or (is_open and is_usual)

@@ -75,7 +75,7 @@ def blamed(check: str, plugin: Plugin) -> Iterator[None]:
     """Turn an error into a fault, with the last line of the plugin's file that it came through."""
     try:
         yield
-    except (NotApplicable, OptionError):
+    except NotApplicable, OptionError:
         raise
     except (Exception, SystemExit) as error:
         target = getattr(plugin.target, "func", plugin.target)

@@ -77,10 +77,10 @@ class Watched:
             return lambda *args, **keys: note(f"batch.{name}()", member(*args, **keys))
         return note(f"batch.{name}", member) if name in _VALUES else member
 
-    def at(self, inputs: Tensor) -> "Watched":
+    def at(self, inputs: Tensor) -> Watched:
         return Watched(self._batch.at(inputs), self._watch)
 
-    def split(self, size: int) -> Iterator["Watched"]:
+    def split(self, size: int) -> Iterator[Watched]:
         return (Watched(part, self._watch) for part in self._batch.split(size))
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from salcheck.data.samples import Samples
 from salcheck.errors import SalcheckError
 from salcheck.model.copies import TRAINED, Weights
-from salcheck.model.flow import RECURRENT
 from salcheck.model.head import Head
+from salcheck.model.intercept import RECURRENT
 from salcheck.model.layers import default_layers, named_layers
 from salcheck.model.places.cam_layer import Places
 from salcheck.model.places.grids import find_channel_axis
@@ -35,7 +35,7 @@ class Anatomy:
     """It keeps none of the activations of the pass that it is made from."""
 
     @staticmethod
-    def of(subject: Subject) -> tuple["Anatomy", Observation]:
+    def of(subject: Subject) -> tuple[Anatomy, Observation]:
         placed = subject.placed()
         fresh, most = partial(subject.fresh_copy, placed.trained), subject.settings.batch_size
         seen, notes = observe(fresh, placed.probe, placed.request, most or MOST_ROWS)

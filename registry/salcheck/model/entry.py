@@ -1,7 +1,7 @@
 """How inputs enter a model. Token ids enter an embedding, whose output is what is explained."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from salcheck.data.samples import Samples
 from salcheck.data.text import REAL, TOKENS, WORDS
+from salcheck.model.intercept import RECURRENT, Intercept
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,16 @@ class Entry:
             found: Tensor = model.get_submodule(str(self.embedding))(ids)
         return found.float() if self.halved else found
 
-    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
+    @contextmanager
+    def precision(self, device: torch.device) -> Iterator[None]:
         """For whatever runs the model's modules."""
-        if not self.halved:
-            return nullcontext()
-        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+        with ExitStack() as modes:
+            if self.halved:
+                modes.enter_context(
+                    torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+                )
+                modes.enter_context(Intercept(_in_float32, RECURRENT))
+            yield
 
     def embedded(self, model: nn.Module, samples: Samples) -> Samples:
         """Samples of ids, with their embeddings as inputs. Others stay as they are."""
@@ -110,6 +116,15 @@ class Entry:
             return mixed.transpose(0, 1) if self.transposed else mixed
 
         return replaced
+
+
+def _in_float32(layer: Callable[..., Any], inputs: Tensor, *rest: Any) -> Any:
+    """Many CPUs have no recurrent kernel for bfloat16, and its rounding would add up over time."""
+    given = tree_map_only(
+        Tensor, lambda t: t.float() if t.is_floating_point() else t, (inputs, *rest)
+    )
+    with torch.autocast(inputs.device.type, enabled=False):
+        return layer(*given)
 
 
 def _last_of(real: Tensor) -> Callable[[Tensor], Tensor]:

@@ -17,7 +17,6 @@ from salcheck.model.trace import EXPORTS, Op, Source, Trace, tensors_in
 from salcheck.seeding import seeded
 
 SLIDING = ("conv", "pool", "interpolate", "upsample")
-RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass(frozen=True, eq=False)

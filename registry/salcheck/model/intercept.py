@@ -5,10 +5,15 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from salcheck.model.trace import operation_name
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 Rule = Callable[..., Any]
 """Called in an operation's place, with the operation and its arguments."""
+
+
+def operation_name(function: Any) -> str:
+    """`conv2d`, also where an exported model calls it `conv2d.default`."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
 class Intercept(TorchFunctionMode):

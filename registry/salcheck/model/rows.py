@@ -3,14 +3,11 @@
 import gc
 import re
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from salcheck.model.copies import Weights
 from salcheck.model.trace import Trace
-
-T = TypeVar("T")
 
 # The widest activation of a pass: small enough for the cache, large enough to outweigh the weights.
 CPU_WIDEST_BYTES = 14 << 20, 28 << 20
@@ -40,7 +37,7 @@ class Rows:
     def restore(self) -> None:
         self.most = self._at_first
 
-    def fitting(self, call: Callable[[], T]) -> T:
+    def fitting[T](self, call: Callable[[], T]) -> T:
         """`call()`, made again with fewer rows until it has enough memory."""
         while True:
             try:

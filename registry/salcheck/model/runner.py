@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +31,6 @@ from salcheck.model.probes.independence import COARSE_ROUNDING, ROUNDING
 from salcheck.model.rows import is_out_of_memory
 from salcheck.model.subject import Subject
 from salcheck.seeding import seeded
-
-T = TypeVar("T")
 
 
 class Scores(NamedTuple):
@@ -116,7 +114,7 @@ class Runner:
     def to_device(self, weights: Weights) -> dict[str, Tensor]:
         return {name: tensor.detach().to(self.trained[name]) for name, tensor in weights.items()}
 
-    def run(
+    def run[T](
         self,
         weights: Weights,
         samples: Samples,
@@ -208,7 +206,7 @@ class Runner:
         allow_rnn_gradients(model)
         return model
 
-    def or_plain(self, call: Callable[[], T]) -> T:
+    def or_plain[T](self, call: Callable[[], T]) -> T:
         """A plugin's own backward pass can fail in the fast copy too. It is then tried without."""
         fast, before = self._fast, self._fast_passes
         try:
@@ -239,7 +237,7 @@ class Runner:
         mirrored = self.head.is_mirrored and self.task.has("scores")
         return Scores(self.task.score(output, samples.targets), choices[:, int(mirrored) :])
 
-    def _fastest(
+    def _fastest[T](
         self, run: Callable[[ModelCopy], T], samples: Samples, layers: Collection[str] = ()
     ) -> T:
         # The fast copy was made for what the model does at the probe's shape.
@@ -255,7 +253,7 @@ class Runner:
         # The probe cannot foresee every branch of a model, nor every use that a plugin makes.
         return self._noted_as_plain(run(self.plain))
 
-    def _noted_as_plain(self, result: T) -> T:
+    def _noted_as_plain[T](self, result: T) -> T:
         if "plain for some" not in self.path:
             self.path += "; plain for some calls"
         return result

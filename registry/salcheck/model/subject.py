@@ -48,7 +48,7 @@ class Subject:
         own = {name: trained[name].clone() for name, _ in self.template.named_buffers()}
         return ModelCopy(self.template, {**trained, **own})
 
-    def after_preparing(self, samples: Samples) -> "Subject":
+    def after_preparing(self, samples: Samples) -> Subject:
         """For a task that must first see the trained model's outputs."""
         trained, probe, request, _ = self.placed()
         samples = samples.to(probe.inputs.device, probe.inputs.dtype)

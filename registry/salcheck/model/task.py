@@ -1,6 +1,5 @@
 """A task's plugin as the host uses it: the one place that turns outputs into explained scores."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from salcheck.contracts import Traits
 from salcheck.data.samples import Samples
 from salcheck.errors import NotApplicable, SalcheckError
 from salcheck.registry.plugin import Plugin, Resolver
+from salcheck.signatures import parameters_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Task:
     parts: Any
 
     @classmethod
-    def of(cls, spec: Any) -> "Task":
+    def of(cls, spec: Any) -> Task:
         plugin = spec if isinstance(spec, Plugin) else Resolver().one("task", spec)
         return cls(plugin, plugin.bound)
 
@@ -48,7 +48,7 @@ class Task:
                 raise SalcheckError(f"targets: {self.plugin.label!r} has none to choose from.")
             return None
         offered = {"samples": samples.ids, "masks": samples.masks}
-        wanted = offered.keys() & inspect.signature(self.parts.targets).parameters
+        wanted = offered.keys() & parameters_of(self.parts.targets)
         targets = self.parts.targets(output, given, **{name: offered[name] for name in wanted})
         if targets is None:
             return None

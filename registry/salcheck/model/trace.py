@@ -20,6 +20,7 @@ from salcheck.data.samples import Samples
 from salcheck.errors import SalcheckError
 from salcheck.model.copies import ModelCopy
 from salcheck.model.entry import Entry
+from salcheck.model.intercept import operation_name
 from salcheck.seeding import generator_states
 
 EXPORTS = {"tolist", "numpy", "__array__"}
@@ -36,11 +37,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-
-
-def operation_name(function: Any) -> str:
-    """`conv2d`, also where an exported model calls it `conv2d.default`."""
-    return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -31,7 +31,7 @@ class Lock(BaseModel):
     hashes: dict[str, str]
     snapshot: Snapshot
     trainers: Trainers = {}
-    earlier: list["Lock"] = []
+    earlier: list[Lock] = []
 
     @property
     def when(self) -> str:

@@ -35,7 +35,7 @@ SAME_SIZE = 0.01
 class Arm:
     """Creating one tries its model, data and cell, so that a fault shows before any training."""
 
-    def __init__(self, file: SuiteFile, rule: Rule, baseline: "Arm | None" = None) -> None:
+    def __init__(self, file: SuiteFile, rule: Rule, baseline: Arm | None = None) -> None:
         self.file, self._rule, self._baseline = file, rule, baseline
         self._training = given = file.training()
         # A hub model brings its own preprocessing.

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, RootModel
 
 from salcheck.errors import SalcheckError, suggest
 from salcheck.schema import validate
+from salcheck.signatures import annotations_of, parameters_of
 
 
 def parameters(target: Any) -> dict[str, inspect.Parameter]:
@@ -19,8 +20,8 @@ def parameters(target: Any) -> dict[str, inspect.Parameter]:
 
 def _signature(target: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(target).parameters
-    except (TypeError, ValueError):  # Not callable, or written in C.
+        return parameters_of(target)
+    except TypeError, ValueError:  # Not callable, or written in C.
         return {}
 
 
@@ -63,7 +64,7 @@ def _hints(target: Any) -> dict[str, Any]:
     if not inspect.isfunction(target) and not inspect.ismethod(target):
         target = target.__init__ if inspect.isclass(target) else target.__call__
     hints: dict[str, Any] = {}
-    for name, annotation in getattr(target, "__annotations__", {}).items():
+    for name, annotation in annotations_of(target).items():
         try:
             holder = type("_", (), {"__annotations__": {name: annotation}})
             scope = inspect.unwrap(target).__globals__

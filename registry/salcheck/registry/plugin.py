@@ -63,7 +63,7 @@ class Plugin:
     def source_hash(self) -> str:
         return source_hash(self.target, installed=bool(self.package))
 
-    def with_inner(self) -> Iterator["Plugin"]:
+    def with_inner(self) -> Iterator[Plugin]:
         """This plugin, and the explainers that its options name."""
         yield self
         for value in self.options.values():

@@ -41,7 +41,7 @@ class Passage:
     note: str = ""
 
     @classmethod
-    def of(cls, pieces: NDArray[Any], numbers: NDArray[Any], note: str = "") -> "Passage":
+    def of(cls, pieces: NDArray[Any], numbers: NDArray[Any], note: str = "") -> Passage:
         """From what each token stands for, and its word's number or -1."""
         words, was_spaced = [], False
         for key, tokens in groupby(
@@ -64,7 +64,7 @@ class Passage:
     def is_flat(self, image: NDArray[Any]) -> bool:
         return len({image[word.place] for word in self.words if word.place is not None}) < 2
 
-    def excerpt(self, most: int, maps: list[NDArray[Any]]) -> "Passage":
+    def excerpt(self, most: int, maps: list[NDArray[Any]]) -> Passage:
         """The stretch of at most this many words on which these maps weigh most."""
         most, total = max(most, LEAST_WORDS), len(self.words)
         if total <= most:

@@ -23,7 +23,7 @@ class Sheet:
     headings: list[Entry]
     rows: dict[tuple[str, str], list[Entry]]
 
-    def split(self, across: int) -> Iterator["Sheet"]:
+    def split(self, across: int) -> Iterator[Sheet]:
         """Into sheets of at most this many columns of values."""
         for start in range(0, len(self.headings), across):
             shown = slice(start, start + across)

@@ -31,7 +31,7 @@ class Result(RunTables):
         stage: str | None = None,
         repeat: int = 0,
         rows: Any = None,
-    ) -> "Tensor":
+    ) -> Tensor:
         """Maps `[N, ...]` that the run kept: the trained model's, unless a stage is named.
 
         A randomization alone means its last stage. `rows`, a list or slice, reads only some.
@@ -74,7 +74,7 @@ class Result(RunTables):
         """Whether no plugin failed and every requirement is met."""
         return not self.unmet and not (self.problems["status"] == "failed").any()
 
-    def plot_matrix(self, randomization: str | None = None) -> "Figure":
+    def plot_matrix(self, randomization: str | None = None) -> Figure:
         """The comparison matrix of one randomization; by default, of the cascade."""
         from salcheck.report.figures import plot_matrix
 
@@ -82,7 +82,7 @@ class Result(RunTables):
 
     def plot_cascade(
         self, randomization: str | None = None, view: str | None = None, sample: int | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """One sample's maps: explainers down, stages across. `pictures` lists the samples.
 
         Without a randomization in the run, the trained maps side by side.
@@ -93,7 +93,7 @@ class Result(RunTables):
 
     def plot_curves(
         self, randomization: str | None = None, view: str | None = None, metric: str | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """`retained` against stage: explainers down; every metric across, unless one is named."""
         from salcheck.report.figures import plot_curves
 

@@ -38,7 +38,7 @@ class Levels:
     chance_draws: Values = field(default_factory=lambda: np.empty(0))
 
     @classmethod
-    def of(cls, run: Computed, subject: str, stage: Stage, view: str, metric: Named) -> "Levels":
+    def of(cls, run: Computed, subject: str, stage: Stage, view: str, metric: Named) -> Levels:
         perfect, rerun, resampled = (
             mean_of(run.baseline(subject, stage, against)[view, metric.key])
             for against in (ITSELF, RERUN, RESAMPLED)
@@ -81,7 +81,7 @@ class Change:
     is_judged: bool = True
 
     @classmethod
-    def of(cls, run: Computed, stage: Stage) -> "Change":
+    def of(cls, run: Computed, stage: Stage) -> Change:
         noted = {name: run.repeats(SCORES, stage, (SCORES, name)) for name in SCORE_COLUMNS}
         size_a, size_b = (np.sqrt(noted[name].max(1)) for name in ("aa", "bb"))
         varies = np.ptp(noted["blend_a"], axis=1) > BLIND * size_a

@@ -57,7 +57,7 @@ class Scorecard:
     """`rows` go from the most faithful down. `cells` are the rows of the summary so far."""
 
     def __init__(
-        self, run: Computed, cells: list[Cell], ranking: "Ranking", has_no_shortcut: bool
+        self, run: Computed, cells: list[Cell], ranking: Ranking, has_no_shortcut: bool
     ) -> None:
         self._run, self._ranking = run, ranking
         self._stages = {each.name for each in run.stages if each.randomization == ranking.cascading}

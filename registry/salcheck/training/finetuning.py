@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     most_steps: int
 
     @classmethod
-    def of(cls, runner: Runner) -> "Plan":
+    def of(cls, runner: Runner) -> Plan:
         anatomy, parameters = runner.anatomy, dict(runner.template.named_parameters())
         size = sum(parameter.numel() for parameter in parameters.values())
         is_large = size > LARGE_MODEL or anatomy.shape.numel() > LARGE_SAMPLE

@@ -79,7 +79,7 @@ class Lesson:
     @classmethod
     def of(
         cls, runner: Runner, marks: Marks, outputs: Tensor, seed: int, generator: torch.Generator
-    ) -> "Lesson":
+    ) -> Lesson:
         """`outputs` are the trained model's. One of the lower half is raised, as it has room."""
         task, head = runner.task, runner.head
         spread = outputs.std(0, correction=0)

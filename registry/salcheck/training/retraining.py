@@ -32,7 +32,7 @@ FITTED = 0.95
 class Retrained:
     variant: Variant
     facts: Facts
-    twin: "Retrained | None" = None
+    twin: Retrained | None = None
 
     @property
     def fitted(self) -> bool:

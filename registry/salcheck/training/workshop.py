@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from salcheck.model.copies import Weights
 from salcheck.model.variants import VariantMaker
 from salcheck.training.trainer import Behaviour
 
-T = TypeVar("T")
 Facts = dict[str, Any]
 Trained = tuple[Weights, Facts]
 OnStep = Callable[[str], None]
@@ -43,7 +42,7 @@ class Workshop:
     on_step: OnStep = lambda what: None
     spread: Spread | None = None
 
-    def start(
+    def start[T](
         self, material: object, calls: Sequence[Callable[..., T]], can_travel: bool = True
     ) -> list[Callable[[], T]]:
         """For each `call(material, maker, on_step)`, a function that gives its result.
@@ -58,7 +57,7 @@ class Workshop:
         return [partial(_there_or_here, *both) for both in zip(there, here, strict=True)]
 
 
-def _there_or_here(there: Callable[[], T | Untrained], here: Callable[[], T]) -> T:
+def _there_or_here[T](there: Callable[[], T | Untrained], here: Callable[[], T]) -> T:
     """A user's `fit` may need this process: its files, or its right to start a DataLoader's."""
     if not isinstance(remote := there(), Untrained):
         return remote

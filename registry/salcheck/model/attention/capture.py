@@ -12,10 +12,9 @@ from salcheck.errors import NotApplicable
 from salcheck.model.attention.head import RecordedHead
 from salcheck.model.attention.kernels import UNFUSED, tracked
 from salcheck.model.head import Head
-from salcheck.model.intercept import Intercept
+from salcheck.model.intercept import Intercept, operation_name
 from salcheck.model.places.tokens import Tokens
 from salcheck.model.probes.observation import blend
-from salcheck.model.trace import operation_name
 
 
 class Roles(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from salcheck.model.trace import operation_name, tensors_in
+from salcheck.model.intercept import operation_name
+from salcheck.model.trace import tensors_in
 
 
 class RecordedHead:

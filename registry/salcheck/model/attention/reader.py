@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from salcheck.model.attention.capture import Capture, Roles
 from salcheck.model.copies import TRAINED, Weights
 from salcheck.model.head import joined
 from salcheck.model.probes.observation import Observation
-
-T = TypeVar("T")
 
 # A pass holds about five tensors of this size: weights and two kinds of gradients, with copies.
 WEIGHTS_BYTES = 64 << 20
@@ -62,7 +60,7 @@ class AttentionReader:
         self._copy, self._flow, self._probe = seen.copy, seen.flow, seen.samples
         self._size = seen.size
 
-    def read(
+    def read[T](
         self,
         weights: Weights,
         samples: Samples,

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.backends import cpu, mkldnn
 
-from salcheck.model.trace import Op, operation_name
+from salcheck.model.intercept import operation_name
+from salcheck.model.trace import Op
 
 PRODUCTS = ("linear", "addmm")
 # A smaller product is over before the other kernel has paid for its call.

@@ -40,7 +40,7 @@ class Tape:
 
     memory: Memory = field(default_factory=Memory)
     recording: bool = True
-    calls: dict[Hashable, "Recorded"] = field(default_factory=dict)
+    calls: dict[Hashable, Recorded] = field(default_factory=dict)
 
 
 class Tapes:

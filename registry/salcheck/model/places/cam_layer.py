@@ -8,7 +8,8 @@ from typing import Literal
 from torch import nn
 
 from salcheck.errors import NotApplicable, OptionError, suggest
-from salcheck.model.flow import RECURRENT, Flow
+from salcheck.model.flow import Flow
+from salcheck.model.intercept import RECURRENT
 from salcheck.model.layers import Blocks, is_within
 from salcheck.model.places.grids import Grid, find_grid
 from salcheck.model.places.operations import is_nonlinear

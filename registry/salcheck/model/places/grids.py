@@ -49,7 +49,7 @@ class Grid:
         """How many positions a sample has, with those that lie in no cell."""
         return -math.prod(self.unfolded) // self.unfolded[self.channel_axis]
 
-    def is_like(self, other: "Grid") -> bool:
+    def is_like(self, other: Grid) -> bool:
         """Whether the same tokens lie in the same places."""
         own, others = (
             (grid.tokens, grid.frames, grid.spans, grid.order is None or grid.order.tolist())

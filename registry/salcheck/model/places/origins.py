@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from salcheck.model.devices import to_device
-from salcheck.model.flow import RECURRENT, Flow, Operand, Step
+from salcheck.model.flow import Flow, Operand, Step
+from salcheck.model.intercept import RECURRENT
 from salcheck.model.places.operations import kept_axes, only_rearranges, without_constants
 from salcheck.model.trace import Source
 from salcheck.seeding import seeded
@@ -40,7 +41,7 @@ class Origin:
         """The input's axes whose positions are still told apart."""
         return {axis for axis, each in enumerate(self.coordinates) if each.numel() > 1}
 
-    def equals(self, other: "Origin") -> bool:
+    def equals(self, other: Origin) -> bool:
         return all(map(torch.equal, self.coordinates, other.coordinates))
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from salcheck.model.trace import Source, operation_name, tensors_in
+from salcheck.model.intercept import operation_name
+from salcheck.model.trace import Source, tensors_in
 
 Visit = Callable[[Tensor], Tensor]
 """Gets the values at a tap, and returns those with which the model goes on."""

@@ -66,10 +66,9 @@ class Ignored:
         found = {row: self._known[row] for row in rows if row in self._known}
         if new := [place for place, row in enumerate(rows) if row not in found]:
             ignored = self._search(samples[new])
-            for place, own in zip(
-                new, [None] * len(new) if ignored is None else ignored, strict=True
-            ):
-                found[rows[place]] = own = own if own is not None and own.any() else None
+            for at, place in enumerate(new):
+                own = ignored[at] if ignored is not None and ignored[at].any() else None
+                found[rows[place]] = own
                 if len(self._known) * samples.inputs[0].numel() < KEPT_VALUES:
                     self._known[rows[place]] = own
         if (some := next((own for own in found.values() if own is not None), None)) is None:

@@ -21,7 +21,7 @@ def find_head(trace: Trace, task: Task, selector: int | str | None) -> tuple[Hea
     """The head for a traced pass, and what it reads there. `NotApplicable` if nothing fits."""
     try:
         output = select(trace.output, selector)
-    except (LookupError, AttributeError, TypeError):
+    except LookupError, AttributeError, TypeError:
         known = map(repr, parts_of(trace.output))
         raise SalcheckError(
             f"output: the model's output has no {selector!r}. {suggest(selector, known)}"

@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from salcheck.data.samples import Samples
 from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.head import Head
+from salcheck.model.intercept import operation_name
 from salcheck.model.places.taps import Tap
 from salcheck.model.probes.observation import blend
 from salcheck.model.rows import Rows
-from salcheck.model.trace import EXPORTS, operation_name
+from salcheck.model.trace import EXPORTS
 from salcheck.seeding import seeded
 
 
