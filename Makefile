@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The version in .python-version, if it is installed.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 LOWEST := .venv-lowest
 

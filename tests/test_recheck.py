@@ -148,7 +148,9 @@ def test_after_any_one_change_a_rerun_gives_a_fresh_folders_numbers(first_run, f
             pd.testing.assert_frame_equal(found, expected, atol=1e-6, obj=f"after {name}")
         assert digest(list(again.pictures["image"])) == digest(list(fresh.pictures["image"]))
         if name in KNOBS and (name != "noise" or not chosen["explainers"]):
-            assert not all(map(pd.DataFrame.equals, tables(before), tables(fresh))), name
+            assert not all(map(pd.DataFrame.equals, tables(before), tables(fresh), strict=True)), (
+                name
+            )
         before = fresh
     assert run(folder, **chosen).run["reused"]["share"] == 1
 

@@ -157,3 +157,12 @@ def test_options_may_have_any_name_and_any_default():
     assert found.equal(zoo.images() * 10)
     assert salcheck.explain(Odd, zoo.cnn(), zoo.images()).equal(zoo.images() * 3)
     assert salcheck.compare(torch.cosine_similarity, [[1.0, 0]], [[0.0, 1]]).item() == 0
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def scaled(batch: Unknown, *, by: int = 1, like: Unknown | None = None) -> Unknown:  # noqa: F821
+        return by * batch.inputs
+
+    model, inputs = zoo.cnn(), zoo.images()
+    found = salcheck.explain({"name": scaled, "by": "2", "like": "any"}, model, inputs)
+    assert found.equal(2 * inputs)

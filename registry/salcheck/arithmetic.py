@@ -7,8 +7,8 @@ from operator import attrgetter
 
 import torch
 
-# Torch has had the `fp32_precision` switches since 2.9. They overrule the older ones.
-_NEWER = "cudnn.conv cudnn.rnn cuda.matmul mkldnn.conv mkldnn.rnn mkldnn.matmul".split()  # noqa: SIM905
+# The `fp32_precision` switches overrule the older ones, which libraries still read.
+_NEWER = "cudnn.conv", "cudnn.rnn", "cuda.matmul", "mkldnn.conv", "mkldnn.rnn", "mkldnn.matmul"
 _SWITCHES = [
     ("cudnn", "deterministic", (True,)),
     ("cudnn", "benchmark", (False,)),
@@ -42,7 +42,7 @@ def _set_switches() -> None:
             torch.set_float32_matmul_precision("highest")
             _undo.callback(torch.set_float32_matmul_precision, before)
     for path, name, right in _SWITCHES:
-        with suppress(AttributeError, RuntimeError):
+        with suppress(RuntimeError):
             backend = attrgetter(path)(torch.backends)
             if (before := getattr(backend, name)) not in right:
                 setattr(backend, name, right[0])

@@ -33,7 +33,6 @@ def test_the_callers_switches_are_off_in_a_run_and_back_after_it(monkeypatch):
     assert after == (True, "medium", True, True, "meta")
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
 def test_so_are_the_newer_switches():
     seen, matmul = set(), torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"

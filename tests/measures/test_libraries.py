@@ -112,7 +112,7 @@ def test_the_linear_fill_is_roads(share):
 
 def test_roads_curve_matches_its_imputer_up_to_the_noise():
     kept = MAPS.flatten(1).argsort(1, True).argsort(1).view(4, 12, 12) >= 72
-    filled = torch.stack(list(map(NoisyLinearImputer(noise=0), INPUTS, kept.float())))
+    filled = torch.stack(list(map(NoisyLinearImputer(noise=0), INPUTS, kept.float(), strict=True)))
     expected = (probabilities(INPUTS) - probabilities(filled))[:, 0]
     found = ours("deletion", baseline="linear", fractions=[0.5], summary="drop")
     np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())

@@ -41,7 +41,7 @@ def occlusion(
     if channels:
         windows.insert(channels - 1, sizes[channels - 1])
         strides.insert(channels - 1, sizes[channels - 1])
-    spans = list(map(_spans, sizes, windows, strides))
+    spans = list(map(_spans, sizes, windows, strides, strict=True))
     falls = _falls(batch, box, list(product(*spans)), baseline_for(batch, baseline))
     values = falls.reshape(len(batch), *map(len, spans))
     for axis, (size, along) in enumerate(zip(sizes, spans, strict=True), 1):

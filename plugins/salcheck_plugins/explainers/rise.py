@@ -54,7 +54,7 @@ class Masks:
         sides = np.max([[along.stop - along.start for along in box] for box in patches], 0).tolist()
         count = samples_for(len(patches), samples)
         generator = np.random.default_rng([seed, *b"rise"])
-        self._enlargers = list(map(_enlarger, lines, sides, labels.shape))
+        self._enlargers = list(map(_enlarger, lines, sides, labels.shape, strict=True))
         self._shifts = [torch.from_numpy(generator.integers(side, size=count)) for side in sides]
         cells = [enlarger.shape[1] for enlarger in self._enlargers]
         self._flips = torch.from_numpy(generator.random((count, *cells)) < keep)

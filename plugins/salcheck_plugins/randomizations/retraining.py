@@ -24,7 +24,7 @@ def reseeded(layers: Sequence[Layer]) -> Iterator[Stage]:
 def permuted(true: NDArray[Any], groups: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     """Groups with one label swap labels whole; the samples of mixed groups swap one by one."""
     are_classes = true.ndim == 1 and true.dtype.kind != "f" and len(np.unique(true)) < len(true)
-    return true.take(_swaps(true, groups, rng, are_classes), 0)
+    return np.asarray(true[_swaps(true, groups, rng, are_classes)])
 
 
 def _swaps(

@@ -62,7 +62,7 @@ def _passes(
             [None] * len(tables) if each is None else each.cpu().double().split(len(batch))
             for each in both
         )
-        yield from map(Responses, scores, probabilities)  # type: ignore[arg-type]
+        yield from map(Responses, scores, probabilities, strict=True)  # type: ignore[arg-type]
 
 
 def _joined(found: Iterable[Responses]) -> Responses:

@@ -47,7 +47,7 @@ class Column:
         """The values, none of which may be empty. `samples` names them, for the message."""
         for at in np.flatnonzero(self.values == "")[:1]:
             raise SalcheckError(
-                f"{self.place(at, samples)} has no {noun}. Give it one, or remove it."
+                f"{self.place(int(at), samples)} has no {noun}. Give it one, or remove it."
             )
         return self.values
 

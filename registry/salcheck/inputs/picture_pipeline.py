@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MAX_INPUT_PIXELS = 25_000_000
 
-Preprocessing = Callable[["Image | Tensor"], Tensor]
+type Preprocessing = Callable[[Image | Tensor], Tensor]
 """A model's own. It takes 8 bits as a picture, and more as [bands, height, width] in [0, 1]."""
 
 _WHITE = {"bool": 1, "uint8": 255, "uint16": 65535}
@@ -97,7 +97,7 @@ class PicturePipeline:
         """A class for each pixel, after the same resizing and cropping."""
         classes = np.unique(labels)
         coverage = torch.stack([self._coverage(labels == each) for each in classes])
-        return np.take(classes, coverage.argmax(0).numpy())
+        return np.asarray(classes[coverage.argmax(0).numpy()])
 
     def _coverage(self, foreground: NDArray[np.bool_]) -> Tensor:
         """Grows with the foreground's share of a pixel, and is positive above a half."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from salcheck.errors import SalcheckError
 from salcheck.inputs.paths import decoding
@@ -21,7 +21,7 @@ PICTURE_SUFFIXES = (
     *(".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".pbm"),
 )
 
-Picture: TypeAlias = "Image | Raster"
+type Picture = Image | Raster
 
 
 def pixel_count(shape: tuple[int, ...]) -> int:

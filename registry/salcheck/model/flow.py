@@ -246,4 +246,4 @@ def _heeds_values(step: Step) -> bool:
         first, second = step.run(values), step.run([-2 * value for value in values])
     except Exception:
         return True
-    return not all(map(torch.equal, first, second))
+    return len(first) != len(second) or not all(map(torch.equal, first, second, strict=True))

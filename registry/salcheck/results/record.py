@@ -144,7 +144,7 @@ def _about_text(setup: Setup, targets: set[int]) -> dict[str, Any]:
         return {}
     ids, entry = setup.data.names.ids, setup.runner.head.entry
     cut = [int(index if ids is None else ids[index]) for index in text.truncated or ()]
-    shifts = None if text.shifts is None else text.shifts[setup.indices].tolist()
+    shifts = None if text.shifts is None else text.shifts.numpy()[setup.indices].tolist()
     found: dict[str, Any] = {
         "text": {"embedding": entry.embedding, "truncated": cut, "shifts": shifts}
     }

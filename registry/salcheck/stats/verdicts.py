@@ -129,4 +129,4 @@ def _inconclusive(reason: str) -> Verdict:
 
 def _share_kept(values: Values, levels: Levels) -> float:
     kept = (values - levels.chance) / (levels.rerun - levels.chance) > MOSTLY_KEPT
-    return float(kept.sum() / max(1, np.isfinite(values).sum()))
+    return int(kept.sum()) / max(1, int(np.isfinite(values).sum()))

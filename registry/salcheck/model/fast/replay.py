@@ -81,7 +81,7 @@ class Recorded:
             structure == self.structure
             and self.versions == self._versions()
             and all(isinstance(output, _PLAIN) for output in self.outputs)
-            and all(map(_same, leaves, self.leaves))
+            and all(map(_same, leaves, self.leaves, strict=True))
         )
 
     def replay(self, leaves: list[Any], copy: bool) -> Any:

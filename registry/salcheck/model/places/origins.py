@@ -42,7 +42,7 @@ class Origin:
         return {axis for axis, each in enumerate(self.coordinates) if each.numel() > 1}
 
     def equals(self, other: Origin) -> bool:
-        return all(map(torch.equal, self.coordinates, other.coordinates))
+        return all(map(torch.equal, self.coordinates, other.coordinates, strict=True))
 
 
 class Origins:
@@ -196,7 +196,9 @@ def _joined(origins: list[Origin], name: str) -> Origin:
     for parts in zip(*(origin.coordinates for origin in origins), strict=True):
         finest = parts[0]
         for part in parts[1:]:
-            finest = part if all(map(operator.ge, part.shape, finest.shape)) else finest
+            finest = (
+                part if all(map(operator.ge, part.shape, finest.shape, strict=True)) else finest
+            )
         mean = _mean(torch.stack([part for part in parts if part.shape == finest.shape]), 0)[0]
         coordinates.append(mean)
         mixed_by = name if mean.numel() < finest.numel() else mixed_by
