@@ -18,7 +18,7 @@ STAND_INS = {
     "channels-last": (f"{COPY}._arranged", lambda compute, *sources: compute(*sources)),
     "pooling before ReLU": (f"{COPY}.LateRelus.move", lambda *_: set()),
     "first convolution": (f"{COPY}.is_stem", lambda _: False),
-    "oneDNN": (f"{COPY}.is_large_product", lambda _: False),
+    "linear layers": (f"{COPY}.is_large_product", lambda _: False),
     "packed sort": ("salcheck_plugins.metrics.ordering.sort_rows", lambda flat: flat.sort(1)),
 }
 ROUNDS = 2

@@ -1,5 +1,7 @@
 """The fast path must give the plain path's values, pair by pair."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -346,12 +348,9 @@ def test_the_stems_gradient_is_torchs(channels, size, stride, padding, height, w
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outputs))
 
 
-needs_onednn = pytest.mark.skipif(not linear.IS_FASTER, reason="needs AVX-512")
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
 @given(st.sampled_from([(300,), (3, 90), (2, 5, 31)]), st.booleans(), st.sampled_from([0, 0.1, 1]))
-def test_onednns_product_has_the_values_and_two_derivatives_of_torchs(rows, has_bias, reached):
+def test_the_faster_product_has_torchs_values_and_two_derivatives(onednn, rows, has_bias, reached):
     weight, bias = torch.randn(160, 130), torch.randn(160) if has_bias else None
     inputs = torch.randn(130, *rows).movedim(0, -1).requires_grad_()
     incoming = torch.randn(*rows, 160) * (torch.rand(*rows, 1) < reached)
@@ -362,13 +361,13 @@ def test_onednns_product_has_the_values_and_two_derivatives_of_torchs(rows, has_
         slope = torch.autograd.grad(values.sin().sum(), inputs, create_graph=True)[0]
         return values, first, torch.autograd.grad(slope.square().sum(), inputs)[0]
 
-    found = derivatives(lambda *given: linear.by_onednn(F.linear, *given))
+    with patch.object(linear, "BY_ONEDNN", onednn):
+        found = derivatives(lambda *given: linear.faster_product(F.linear, *given))
     torch.testing.assert_close(found, derivatives(F.linear), atol=1e-3, rtol=1e-3)
 
 
-@needs_onednn
 @pytest.mark.parametrize("kind", ["linear", "addmm"])
-def test_wide_linear_layers_go_through_onednn(kind, monkeypatch):
+def test_wide_linear_layers_take_the_faster_product(kind, monkeypatch):
     def body(m, x):
         hidden = m.a(x).relu()
         hidden = m.b(hidden) if kind == "linear" else torch.addmm(m.b.bias, hidden, m.b.weight)
@@ -377,5 +376,5 @@ def test_wide_linear_layers_go_through_onednn(kind, monkeypatch):
     calls, product = [], linear._Product.apply
     monkeypatch.setattr(linear._Product, "apply", lambda *a: calls.append(1) or product(*a))
     model = zoo.Custom(body, a=nn.Linear(4, 300), b=nn.Linear(300, 300), out=nn.Linear(300, 3))
-    assert "oneDNN" in assert_tuned_is_plain(model, zoo.images(64, (4,)), ["gradient"])
+    assert "faster linear" in assert_tuned_is_plain(model, zoo.images(64, (4,)), ["gradient"])
     assert calls

@@ -39,8 +39,8 @@ def label_numbers(labels: Column, samples: list[str], decimal: str | None) -> La
     for at in np.flatnonzero(~np.isfinite(numbers).reshape(len(numbers), -1).all(1))[:1]:
         written = labels.values[at : at + 1].tolist()[0]
         raise SalcheckError(
-            f"{labels.place(int(at), samples)} has the label {written!r:.60}, where finite numbers are "
-            "needed. Correct it, or remove the sample."
+            f"{labels.place(int(at), samples)} has the label {written!r:.60}, where finite numbers"
+            " are needed. Correct it, or remove the sample."
         )
     return label_array(numbers, len(samples), "labels")
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten
 
 from salcheck.model.copies import TRAINED, ModelCopy, Weights
 from salcheck.model.fast.folding import find_folds, skip_norm
-from salcheck.model.fast.linear import PRODUCTS, by_onednn, is_large_product
+from salcheck.model.fast.linear import PRODUCTS, faster_product, is_large_product
 from salcheck.model.fast.pooling import LateRelus
 from salcheck.model.fast.replay import Recorded, Tape
 from salcheck.model.fast.rules import intercept
@@ -104,8 +104,8 @@ class FastCopy(ModelCopy):
             module._conv_forward = Stem(module)
         callers = {op.caller for op in trace.ops if is_large_product(op)}
         for name in callers:
-            intercept(self.modules[name], PRODUCTS, by_onednn)
-        self.gains += ["linear layers by oneDNN"] * bool(callers)
+            intercept(self.modules[name], PRODUCTS, faster_product)
+        self.gains += ["faster linear layers"] * bool(callers)
         for derived in self._derived:
             self.trained |= derived.values([self._original.get(name) for name in derived.sources])
         self.install(self.trained)

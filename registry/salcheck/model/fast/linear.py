@@ -1,8 +1,4 @@
-"""Faster linear layers on CPUs with AVX-512.
-
-Torch leaves them to MKL, which on AMD's processors runs at half the speed of oneDNN, the library
-that torch has for convolutions.
-"""
+"""Faster linear layers on a CPU: a better kernel, and no work for rows without a gradient."""
 
 from typing import Any
 
@@ -14,18 +10,19 @@ from salcheck.model.intercept import operation_name
 from salcheck.model.trace import Op
 
 PRODUCTS = ("linear", "addmm")
-# A smaller product is over before the other kernel has paid for its call.
+# A smaller product is over before the detour has paid for itself.
 LEAST_WEIGHTS, LEAST_ROWS, LEAST_PRODUCTS = 1 << 12, 8, 1 << 22
-IS_FASTER = mkldnn.is_available() and cpu.get_cpu_capability() == "AVX512"
+# Torch uses MKL, which on AMD's processors with AVX-512 has half the speed of oneDNN.
+BY_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability() == "AVX512"
 
 
 def is_large_product(op: Op) -> bool:
-    if not (IS_FASTER and op.name in PRODUCTS and op.is_ordinary and op.outputs[0].is_cpu):
+    if not (op.name in PRODUCTS and op.is_ordinary and op.outputs[0].is_cpu):
         return False
     return op.inputs[1 if op.name == "linear" else -1].numel() >= LEAST_WEIGHTS
 
 
-def by_onednn(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def faster_product(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A rule for `PRODUCTS`. Any unusual call goes to torch's own function."""
     if kwargs or len(args) != 3:
         return function(*args, **kwargs)
@@ -56,10 +53,14 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight, kernel = weight, torch.ops.mkldnn._linear_pointwise
+        ctx.weight = weight
+        if BY_ONEDNN:
+            kernel = torch.ops.mkldnn._linear_pointwise
+            output: Tensor = kernel(inputs.contiguous(), weight, bias, "none", [], "")
+        else:
+            output = torch.nn.functional.linear(inputs, weight, bias)
         # Detached from the kernel's own view, so that the model may edit it in place.
-        output: Tensor = kernel(inputs.contiguous(), weight, bias, "none", [], "").detach()
-        return output
+        return output.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
