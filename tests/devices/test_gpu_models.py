@@ -63,6 +63,19 @@ def test_a_recurrent_model_gets_gradients_without_dropout_or_a_warning(gpu):
         assert_right_gradient(gpu, *zoo.family("lstm", 4))
 
 
+def test_a_copied_recurrent_layer_is_flattened_on_the_device(gpu, monkeypatch):
+    flattened, flatten = [], nn.RNNBase.flatten_parameters
+    monkeypatch.setattr(
+        nn.RNNBase, "flatten_parameters", lambda m: flattened.append(m) or flatten(m)
+    )
+
+    def spy(batch):
+        assert batch.model.lstm in flattened
+        return batch.inputs
+
+    salcheck.explain(spy, *zoo.family("lstm"), device=gpu)
+
+
 def test_a_model_stays_on_its_own_device_by_default(gpu):
     last = torch.device(gpu.type, getattr(torch, gpu.type).device_count() - 1)
     model = Custom(lambda m, x: m.net(x + torch.ones(5, device=last)), net=zoo.mlp(5)).to(last)

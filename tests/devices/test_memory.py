@@ -1,11 +1,14 @@
 """Running out of memory costs time, and nothing else."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import salcheck
 import zoo
+from salcheck.model.rows import best_rows
 
 MESSAGES = [
     "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
@@ -88,3 +91,15 @@ def test_explain_and_evaluate_halve_their_batches():
         for model in (with_room_for(32), zoo.cnn())
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_on_cuda_a_pass_takes_an_eighth_of_the_memory_that_is_free(monkeypatch):
+    class Inputs(list):
+        device = torch.device("cuda")
+
+    megabyte_a_row = SimpleNamespace(outputs=[torch.empty(2, 1 << 18)])
+    trace = SimpleNamespace(inputs=Inputs([0, 1]), ops=[megabyte_a_row], varies=lambda _: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (768 << 20, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 512 << 20)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 256 << 20)
+    assert best_rows(trace, {}) == (768 + 256) // 8

@@ -27,7 +27,7 @@ from salcheck.model.copies import (
 from salcheck.model.fast import Tape, tune
 from salcheck.model.head import joined
 from salcheck.model.lengths import by_length, ignores_padding
-from salcheck.model.probes.independence import COARSE_ROUNDING, ROUNDING
+from salcheck.model.probes.independence import rounding_in
 from salcheck.model.rows import is_out_of_memory
 from salcheck.model.subject import Subject
 from salcheck.seeding import seeded
@@ -77,8 +77,7 @@ class Runner:
             with torch.no_grad(), seeded("probe"):
                 output = partial(self.head.output, self.trained_model())
                 shortest = self.place(subject.shortest)
-                tolerance = COARSE_ROUNDING if self.head.entry.halved else ROUNDING
-                self.ignores_padding = ignores_padding(output, shortest, tolerance)
+                self.ignores_padding = ignores_padding(output, shortest, rounding_in(seen))
         # Without a mask, padding may matter to other samples and weights than those tried.
         has_mask = "attention_mask" in subject.probe.extras
         self._by_length = bool(subject.settings.tuned and self.ignores_padding and has_mask)

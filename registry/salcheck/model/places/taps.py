@@ -67,6 +67,7 @@ def _on_output(visit: Visit, module: nn.Module, args: Any, output: Any) -> Any:
 class _Followed(Tensor):
     """A tensor on its way to a tap, which notices the operations that it goes through."""
 
+    __slots__ = "plain", "then", "visit"  # Torch 2.9 never frees a tensor's other attributes.
     then: tuple[str, ...]
     visit: Visit
     plain: Tensor

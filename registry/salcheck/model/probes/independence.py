@@ -16,8 +16,12 @@ from salcheck.model.probes.task_choice import Request
 from salcheck.seeding import seeded
 from salcheck.state import loose_tensors
 
-# As a share of the largest score: what another batch size may change by rounding alone.
-ROUNDING, COARSE_ROUNDING = 1e-4, 3e-2
+
+def rounding_in(seen: Observation) -> float:
+    """As a share of the largest score: what another batch size may change by rounding alone."""
+    if any(step.dtype in (torch.float16, torch.bfloat16) for step in seen.flow.steps):
+        return 3e-2
+    return 1e-4 if seen.scores.is_cpu else 1e-3  # A GPU picks its algorithms by size.
 
 
 def observe(
@@ -63,8 +67,7 @@ def _scores(head: Head, model: nn.Module, samples: Samples) -> Tensor:
 
 
 def _agree(seen: Observation, found: Tensor, wanted: Tensor) -> bool:
-    halved = any(step.dtype in (torch.float16, torch.bfloat16) for step in seen.flow.steps)
-    rounding = COARSE_ROUNDING if halved else ROUNDING
+    rounding = rounding_in(seen)
     return found.shape == wanted.shape and bool(
         (found - wanted).abs().max() <= rounding * max(float(wanted.abs().max()), seen.size)
     )
