@@ -1,13 +1,11 @@
-from functools import lru_cache
-
-import numpy as np
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from salcheck import Batch, NumberOrArray, explainer
 from salcheck_plugins.explainers.gradient import target_gradient
 from salcheck_plugins.explainers.references import background_for
+from salcheck_plugins.explainers.shap_draws import shap_draws
 from salcheck_plugins.limits import Draws
 
 
@@ -21,7 +19,7 @@ def shap_gradient(
 ) -> Tensor:
     """SHAP's GradientExplainer: expected gradients over a background set."""
     references, inputs = background_for(batch, background), batch.inputs
-    draws = [_draws(seed, len(references), samples) for seed in batch.seeds]
+    draws = [shap_draws(seed, len(references), samples) for seed in batch.seeds]
     picks, fractions = (torch.stack(each, 1).to(inputs.device) for each in zip(*draws, strict=True))
     generators = [torch.Generator().manual_seed(seed) for seed in batch.seeds if local_smoothing]
     total = torch.zeros_like(inputs)
@@ -35,30 +33,3 @@ def shap_gradient(
         gradients = target_gradient(batch.forward(points), batch.targets, points)
         total += (gradients.view_as(starts) * (ends - starts)).sum(0)
     return total / samples
-
-
-@lru_cache(maxsize=1 << 14)
-def _draws(seed: int, references: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Which background sample SHAP takes for each draw, and how far it goes from there.
-
-    They depend on the seed alone, so SHAP is asked once for all models. It explains the point
-    (1, 0, 0) against the background (0, 1, 0), (0, 1, 1), (0, 1, 2) and so on, so that its draws
-    can be read off the points that it visits.
-    """
-    from shap import GradientExplainer
-
-    watcher, codes = _Watcher(), torch.tensor([[0.0, 1, k] for k in range(references)])
-    method = GradientExplainer(watcher, codes, batch_size=samples)
-    state = np.random.get_state()  # SHAP seeds it, and only the first call comes this far.
-    method.shap_values(torch.tensor([[1.0, 0, 0]]), samples, rseed=seed)
-    np.random.set_state(state)
-    fractions, rests, picks = watcher.points.T
-    return (picks / rests).round().long(), fractions
-
-
-class _Watcher(nn.Module):
-    """A model that keeps the points at which it was last called."""
-
-    def forward(self, points: Tensor) -> Tensor:
-        self.points = points.detach()
-        return points.sum(1, keepdim=True)
