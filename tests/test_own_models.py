@@ -162,3 +162,12 @@ def test_deeplift_is_skipped_for_activations_written_by_hand(activation):
     model = Custom(lambda m, x: m.b(activation(m.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 2))
     result = zoo.run(model, zoo.images(6, (4,)), explainers=["deeplift"])
     assert list(result.problems["status"]) == ["skipped"]
+
+
+def test_an_attribute_called_device_that_means_something_else_is_kept():
+    def body(m, x):
+        return m.net(x) * {"scanner B": 2}.get(m.device, 1)
+
+    model, rows = zoo.Custom(body, net=zoo.mlp(5), device="scanner B"), zoo.images(2, (5,))
+    found = salcheck.explain("gradient", model, rows, 0)
+    zoo.assert_same_maps(found, zoo.gradient_of(model, rows, [0, 0]))

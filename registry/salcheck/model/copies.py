@@ -1,6 +1,7 @@
 """A private copy of the user's model, whose tensors can be swapped without copying it again."""
 
 import copy
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from types import CellType, FunctionType, MethodType
@@ -16,6 +17,7 @@ Weights = Mapping[str, Tensor]
 """The tensors in which a variant differs from the trained model, by name."""
 
 TRAINED: Weights = {}
+_DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _TORCHS = vars(nn.Module()).keys()
 
 
@@ -62,8 +64,10 @@ def copy_model(model: nn.Module, values: Weights) -> nn.Module:
         for key, value in vars(module).items():
             if isinstance(value, FunctionType) and value.__closure__:
                 vars(module)[key] = _rebound(value, memo)
-            elif isinstance(value, torch.device) or (key == "device" and isinstance(value, str)):
-                vars(module)[key] = device if isinstance(value, torch.device) else str(device)
+            elif isinstance(value, torch.device):
+                vars(module)[key] = device
+            elif key == "device" and isinstance(value, str) and _DEVICE_NAME.fullmatch(value):
+                vars(module)[key] = str(device)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     return copied
