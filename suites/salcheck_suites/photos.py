@@ -1,6 +1,6 @@
 """The photos of objects that are installed with scikit-image."""
 
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -17,8 +17,10 @@ PHOTOS = (
 
 def dataset() -> dict[str, Any]:
     """Six photos without labels, so each is explained for the class that the model predicts."""
+    from skimage.data import data_dir
+
     pictures = []
     for name in PHOTOS:
-        with (files("skimage.data") / name).open("rb") as file:
+        with Path(data_dir, name).open("rb") as file:
             pictures.append(Image.open(file).convert("RGB"))
     return {"inputs": pictures, "names": list(PHOTOS)}
