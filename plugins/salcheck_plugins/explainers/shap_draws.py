@@ -40,8 +40,7 @@ def _observed(seed: int, references: int, samples: int) -> tuple[Tensor, Tensor]
     watcher, codes = _Watcher(), torch.tensor([[0.0, 1, k] for k in range(references)])
     method = GradientExplainer(watcher, codes, batch_size=samples)
     state = np.random.get_state()  # SHAP seeds it, and only the first call comes this far.
-    with torch.random.fork_rng([]):
-        method.shap_values(torch.tensor([[1.0, 0, 0]]), samples, rseed=seed)
+    method.shap_values(torch.tensor([[1.0, 0, 0]]), samples, rseed=seed)
     np.random.set_state(state)
     fractions, rests, picks = watcher.points.T
     return (picks / rests).round().long(), fractions

@@ -32,7 +32,7 @@ def as_tensor(values: Any) -> Tensor:
 
 
 def _rows_of(source: Tensor, indices: Indices) -> Tensor:
-    # In torch 2.6, plain indexing fails on uint16.
+    # In torch 2.9, plain indexing fails on uint16.
     return source.index_select(0, torch.as_tensor(indices, device=source.device))
 
 

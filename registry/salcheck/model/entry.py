@@ -118,11 +118,14 @@ class Entry:
         return replaced
 
 
+def widened(values: Tensor) -> Tensor:
+    """After autocast."""
+    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
+
+
 def _in_float32(layer: Callable[..., Any], inputs: Tensor, *rest: Any) -> Any:
     """Many CPUs have no recurrent kernel for bfloat16, and its rounding would add up over time."""
-    given = tree_map_only(
-        Tensor, lambda t: t.float() if t.is_floating_point() else t, (inputs, *rest)
-    )
+    given = tree_map_only(Tensor, widened, (inputs, *rest))
     with torch.autocast(inputs.device.type, enabled=False):
         return layer(*given)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from salcheck.data.samples import Samples
-from salcheck.model.entry import Entry
+from salcheck.model.entry import Entry, widened
 from salcheck.model.intercept import Intercept
 from salcheck.model.task import Task
 from salcheck.state import state_kept
@@ -72,8 +72,8 @@ class Head:
 
     def shaped(self, output: Any) -> Any:
         if self.shape is None:
-            return tree_map_only(Tensor, _widened, output) if self.entry.halved else output
-        values = _widened(output.reshape(-1, *self.shape) if len(self.shape) == 1 else output)
+            return tree_map_only(Tensor, widened, output) if self.entry.halved else output
+        values = widened(output.reshape(-1, *self.shape) if len(self.shape) == 1 else output)
         if self.is_probability and self.is_mirrored:
             return torch.cat([1 - values, values], 1)
         return values
@@ -90,11 +90,6 @@ class Head:
 
         # A patched instance would refer to itself, and keep its weights until a full collection.
         model.__class__ = type(kind.__name__, (kind,), {"forward": forward})
-
-
-def _widened(values: Tensor) -> Tensor:
-    """After autocast."""
-    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
 
 
 def joined(*rows: Any) -> Any:
